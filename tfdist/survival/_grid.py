@@ -1,0 +1,89 @@
+"""The way from durations to time bins, and from a model's output back to curves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tfdist.errors import InputError
+from tfdist.survival._outcomes import as_outcomes
+
+
+@dataclass(frozen=True)
+class TimeGrid:
+    """Time bins, given by their ends. A bin includes its end, and the first starts at 0.
+
+    A first end of 0 makes a bin of no width, which holds the events at time 0.
+    """
+
+    ends: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        ends = np.asarray(self.ends, np.float64)
+        usable = ends.ndim == 1 and ends.size and np.isfinite(ends).all()
+        if not usable or ends[0] < 0 or (np.diff(ends) <= 0).any():
+            raise InputError(f"Bin ends must be finite, increasing and 0 or more; got {self.ends}.")
+        object.__setattr__(self, "ends", tuple(ends.tolist()))
+
+    @classmethod
+    def from_outcomes(cls, durations: ArrayLike, events: ArrayLike, max_bins: int = 32) -> TimeGrid:
+        """A grid for these training rows; tied times can leave it with fewer than `max_bins`."""
+        times, causes = as_outcomes(durations, events)
+        if max_bins < 1:
+            raise InputError(f"max_bins is {max_bins}. It must be 1 or more.")
+        if not causes.any():
+            raise InputError("Every row is censored. A time grid needs at least one event.")
+        # Quantiles alone leave sparse late times in one wide bin, and equal widths crowd the early
+        # events into one. So bins are equal in the mean of the two scales.
+        event_times, counts = np.unique(times[causes > 0], return_counts=True)
+        candidates = np.union1d(event_times, [times.max()])
+        share_of_events = np.interp(candidates, event_times, np.cumsum(counts) / counts.sum())
+        progress = share_of_events + candidates / (times.max() or 1.0)
+        # Interpolated curves start at 1, so events at time 0 need a bin of their own.
+        zero = [0.0] if event_times[0] == 0 and max_bins > 1 else []
+        steps = np.linspace(0, progress[-1], max_bins - len(zero) + 1)[1:]
+        return cls(tuple(np.union1d(zero, candidates[np.searchsorted(progress, steps)])))
+
+    @property
+    def num_bins(self) -> int:
+        return len(self.ends)
+
+    def targets(self, durations: ArrayLike, events: ArrayLike) -> np.ndarray:
+        """The (rows, 2) array of [bin, event] that `DeepHitLoss` takes.
+
+        Bins are fractional: 2 is the end of bin 2, and 1.5 its middle. A row that outlasts the
+        grid is censored at the grid's end.
+        """
+        times, causes = as_outcomes(durations, events)
+        within_grid = times <= self.ends[-1]
+        return np.stack([self._position(times), causes * within_grid], axis=1).astype(np.float32)
+
+    def incidence(self, outputs: ArrayLike, times: ArrayLike) -> np.ndarray:
+        """P(this cause by this time), as (rows, causes, times), from a model's outputs.
+
+        Curves are linear within a bin and level after the last.
+        """
+        logits = np.asarray(outputs, np.float64)
+        if logits.ndim != 3 or logits.shape[2] != self.num_bins + 1:
+            raise InputError(
+                f"outputs has shape {logits.shape}, but this grid needs (rows, causes, "
+                f"{self.num_bins + 1}). Use the grid that the model was trained with."
+            )
+        at = np.atleast_1d(np.asarray(times, np.float64))
+        if at.ndim != 1 or not (at >= 0).all():
+            raise InputError(f"times must be a flat list of numbers, each 0 or more; got {at}.")
+        mass = np.exp(logits - logits.max(axis=(1, 2), keepdims=True))
+        mass /= mass.sum(axis=(1, 2), keepdims=True)
+        elapsed = np.clip(self._position(at) + 1 - np.arange(self.num_bins)[:, None], 0, 1)
+        # Not a matmul, whose rounding varies by row: equal rows must tie exactly in a concordance.
+        return np.einsum("rcb,bt->rct", mass[:, :, :-1], elapsed)
+
+    def survival(self, outputs: ArrayLike, times: ArrayLike) -> np.ndarray:
+        """P(no event of any cause by this time), as (rows, times), from a model's outputs."""
+        return np.maximum(1 - self.incidence(outputs, times).sum(axis=1), 0)
+
+    def _position(self, times: np.ndarray) -> np.ndarray:
+        knots = np.union1d([0.0], self.ends)
+        return np.interp(times, knots, np.arange(self.num_bins - len(knots), self.num_bins))
