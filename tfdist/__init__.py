@@ -1,1 +1,34 @@
-"""placeholder"""
+"""Keras `model.fit` on whatever hardware is there: the same model, faster.
+
+Importing this package loads neither Keras nor a backend, so that `setup` can come first.
+"""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from tfdist.api import evaluate, fit, is_chief, predict, rank, setup, size
+from tfdist.errors import TfdistError, TfdistWarning
+from tfdist.planning.plan import Plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Plan",
+    "TfdistError",
+    "TfdistWarning",
+    "evaluate",
+    "fit",
+    "is_chief",
+    "predict",
+    "rank",
+    "setup",
+    "size",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "survival":  # loaded on first use, because it needs Keras
+        return importlib.import_module("tfdist.survival")
+    raise AttributeError(f"module 'tfdist' has no attribute {name!r}")

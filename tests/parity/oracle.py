@@ -1,0 +1,97 @@
+"""Stock `model.fit` on one device, and what counts as equal to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfdist
+
+ROUNDING = 1e-5
+
+
+class Engine(NamedTuple):
+    strategy: object  # what is passed as `strategy=`
+    replicas: int
+
+
+@dataclass
+class Case:
+    build: Callable[[], keras.Model]
+    data: tuple  # (x,), (x, y) or (x, y, sample_weight)
+    arguments: dict = field(default_factory=dict)
+    # Each batch's rows, where they are not `batch_size`; the data then goes in as a dataset.
+    batch_rows: list | None = None
+    # For arguments that Keras refuses: the case that says the same in Keras's terms.
+    stock: "Case | None" = None
+    calls: int = 1
+
+    def run(self, fit, permuted=False):
+        """The weights, optimizer state and logs after `fit(model, ...)`, by name."""
+        keras.utils.set_random_seed(0)
+        model = self.build()
+        arguments = {"batch_size": 8, "epochs": 4, "shuffle": False, "verbose": 0, **self.arguments}
+        data = self._data_arguments(arguments["batch_size"], permuted)
+        histories = [fit(model, **data, **arguments) for _ in range(self.calls)]
+        state = {f"weight {i} ({v.name})": v.numpy() for i, v in enumerate(model.weights)}
+        state |= {f"optimizer {i}": v.numpy() for i, v in enumerate(model.optimizer.variables)}
+        for call, history in enumerate(histories):
+            state |= {f"log {call} {name}": log for name, log in history.history.items()}
+        return {name: np.asarray(value, "float64") for name, value in state.items()}
+
+    @cached_property
+    def expected(self):
+        return (self.stock or self).run(keras.Model.fit)
+
+    @cached_property
+    def stock_noise(self):
+        """How far Keras is from itself when each batch's rows come in another order."""
+        permuted = (self.stock or self).run(keras.Model.fit, permuted=True)
+        return {name: _distance(permuted[name], self.expected[name]) for name in permuted}
+
+    def _data_arguments(self, batch_size, permuted):
+        rows = len(keras.tree.flatten(self.data)[0])
+        ends = np.cumsum(self.batch_rows) if self.batch_rows else np.arange(0, rows, batch_size)
+        batches = [part for part in np.split(np.arange(rows), ends) if len(part)]
+        if permuted:
+            batches = [np.random.default_rng(1).permutation(part) for part in batches]
+
+        def take(part):
+            return keras.tree.map_structure(lambda array: array[part], self.data)
+
+        if not self.batch_rows:
+            return dict(
+                zip(("x", "y", "sample_weight"), take(np.concatenate(batches)), strict=False)
+            )
+        specs = keras.tree.map_structure(
+            lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), self.data
+        )
+        return {
+            "x": tf.data.Dataset.from_generator(lambda: map(take, batches), output_signature=specs)
+        }
+
+
+def assert_parity(case, engine):
+    def fit(model, **arguments):
+        history = tfdist.fit(model, **arguments, strategy=engine.strategy)
+        assert history.plan.replicas == engine.replicas, history.plan
+        return history
+
+    found = case.run(fit)
+    assert list(found) == list(case.expected)
+    distances = {name: _distance(found[name], case.expected[name]) for name in found}
+    worst = max(distances, key=distances.get)
+    # The second oracle run is made only when it could matter.
+    assert distances[worst] <= ROUNDING or distances[worst] <= 10 * max(
+        case.stock_noise.values()
+    ), f"{worst} is {distances[worst]:.2g} from stock Keras"
+
+
+def _distance(found, expected):
+    assert found.shape == expected.shape
+    assert np.isfinite(expected).all(), "the case itself diverges"
+    return float(np.nan_to_num(np.abs(found - expected), nan=np.inf).max(initial=0))

@@ -1,0 +1,172 @@
+"""Contract point 2: weights, optimizer state and logs equal stock `model.fit` on one device."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, optimizers
+
+from tests.parity import models
+from tests.parity.oracle import Case, Engine, assert_parity
+from tests.support import mirrored, mlp, regression, two_output_model, two_targets
+
+RANDOM = np.random.default_rng(0)
+X, Y = regression(40)  # five batches of 8: four epochs make the contract's 20 steps
+UNEVEN = regression(37)
+_, TARGETS = two_targets(40)
+UNEVEN_TARGETS = two_targets(37)
+EVENT = TARGETS["event-output"]
+WEIGHTS = RANDOM.uniform(0, 2, 40).astype("float32")
+CLASSES = RANDOM.integers(0, 3, 40)
+TOKENS = RANDOM.integers(1, 12, (37, 6)) * (np.arange(6) < RANDOM.integers(1, 7, (37, 1)))
+TAGS = RANDOM.integers(0, 3, (37, 6))
+COLOURS = RANDOM.choice(["red", "green", "blue", "unseen"], (40, 1)).astype(object)
+SURVIVAL = np.column_stack([RANDOM.integers(0, 4, 37), RANDOM.integers(0, 3, 37)])
+IMAGES = RANDOM.normal(size=(37, 6, 6, 2)).astype("float32")
+SPARSE = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+OUTPUT_METRICS = {"time-output": ["mae"], "event-output": ["accuracy", "AUC"]}
+
+
+def with_optimizer(make, data=(X, Y), **compile_arguments):
+    return Case(lambda: mlp(optimizer=make(), **compile_arguments), data)
+
+
+def batch_norm(optimizer="sgd", **arguments):
+    return lambda: mlp(layers.BatchNormalization(momentum=0.8, **arguments), optimizer=optimizer)
+
+
+CASES = {
+    # Batches
+    "uneven last batch": Case(mlp, UNEVEN, {"validation_data": regression(11, seed=1)}),
+    "last batch with fewer rows than devices": Case(batch_norm(), regression(33)),
+    "last batch of two rows": Case(batch_norm(), regression(34)),
+    "uneven first batch": Case(two_output_model, (X, TARGETS), batch_rows=[3, 12, 12, 12, 1]),
+    "batches smaller than the devices": Case(mlp, regression(5), {"batch_size": 1}),
+    "steps_per_execution": Case(lambda: mlp(steps_per_execution=32), UNEVEN),
+    "two calls in a row": Case(two_output_model, UNEVEN_TARGETS, {"epochs": 2}, calls=2),
+    # Several inputs and outputs
+    "two outputs, with everything": Case(
+        lambda: two_output_model(
+            optimizers.AdamW(0.01, global_clipnorm=0.3, use_ema=True),
+            loss_weights={"time-output": 0.5, "event-output": 2.0},
+            metrics=OUTPUT_METRICS,
+        ),
+        UNEVEN_TARGETS,
+        {"validation_split": 0.2},
+    ),
+    "dict outputs with sample weights": Case(
+        lambda: two_output_model(nest=dict, weighted_metrics=OUTPUT_METRICS),
+        (X, TARGETS, {"time-output": WEIGHTS, "event-output": WEIGHTS[::-1]}),
+    ),
+    "list inputs": Case(
+        lambda: models.several_inputs(list), ([X[:, :2], X[:, 2:]], [Y, EVENT], WEIGHTS)
+    ),
+    "dict inputs": Case(
+        lambda: models.several_inputs(dict), ({"right": X[:, 2:], "left": X[:, :2]}, (Y, EVENT))
+    ),
+    "an output without a loss": Case(models.output_without_loss, (X, Y)),
+    "an unbuilt subclassed model": Case(
+        lambda: models.compiled(
+            models.Subclassed(), "adam", {"time-output": "mse", "event-output": "bce"}
+        ),
+        UNEVEN_TARGETS,
+    ),
+    "its own compute_loss": Case(lambda: models.compiled(models.Autoencoder(), "sgd"), UNEVEN[:1]),
+    # Weights and masks
+    "sample weights": Case(lambda: mlp(weighted_metrics=["mae"]), (X, Y, WEIGHTS)),
+    "class weights": Case(
+        lambda: mlp(loss=SPARSE, outputs=3), (X, CLASSES), {"class_weight": {0: 3.0, 2: 0.5}}
+    ),
+    "class weights for one of two outputs": Case(
+        two_output_model,
+        (X, TARGETS),
+        {"class_weight": {"event-output": {0: 0.5, 1: 4.0}}},
+        stock=Case(
+            two_output_model,
+            (X, list(TARGETS.values()), [np.ones(40), np.where(EVENT[:, 0], 4.0, 0.5)]),
+        ),
+    ),
+    "masks and sparse gradients": Case(models.tagger, (TOKENS, TAGS)),
+    "masks through a recurrent layer": Case(
+        lambda: models.tagger("sgd", lambda: [layers.GRU(3, return_sequences=True)]), (TOKENS, TAGS)
+    ),
+    # Terms of the loss
+    "regularizers and add_loss": Case(
+        lambda: mlp(
+            layers.Dense(4, kernel_regularizer="l2", activity_regularizer="l1"), models.Penalty()
+        ),
+        UNEVEN,
+    ),
+    "a regularized embedding": Case(models.regularized_embedding, (TOKENS, UNEVEN[1])),
+    "a contrastive loss": Case(
+        lambda: mlp(loss=models.contrastive_loss, outputs=4), (UNEVEN[0], CLASSES[:37, None])
+    ),
+    "DeepHit": Case(models.deephit, (UNEVEN[0], SURVIVAL), {"validation_split": 0.25}),
+    "a saturated sigmoid": Case(lambda: models.saturated(layers.Activation("sigmoid")), (X, EVENT)),
+    "a saturated tf.sigmoid": Case(lambda: models.saturated(models.raw_sigmoid()), (X, EVENT)),
+    # Optimizers
+    "clipnorm and a schedule": with_optimizer(
+        lambda: optimizers.SGD(optimizers.schedules.CosineDecay(0.1, 15), 0.9, clipnorm=0.05)
+    ),
+    "clipvalue and EMA": with_optimizer(
+        lambda: optimizers.Adam(0.01, clipvalue=0.02, use_ema=True, ema_overwrite_frequency=3)
+    ),
+    "weight decay and constraints": Case(models.constrained_and_excluded, (X, Y)),
+    "accumulation": with_optimizer(
+        lambda: optimizers.Adam(0.01, gradient_accumulation_steps=3), UNEVEN
+    ),
+    "a loss scale that overflows": with_optimizer(
+        lambda: optimizers.LossScaleOptimizer(optimizers.SGD(0.001), 2.0**127, 4), (X, 10 * Y)
+    ),
+    # Layers
+    "BatchNormalization": Case(batch_norm(), UNEVEN, {"validation_data": (X, Y)}),
+    "BatchNormalization with Adam": Case(batch_norm("adam"), UNEVEN),
+    "synchronized BatchNormalization": Case(batch_norm(synchronized=True), UNEVEN),
+    "BatchNormalization with a mask": Case(
+        lambda: models.tagger("sgd", lambda: [layers.BatchNormalization()]), (TOKENS, TAGS)
+    ),
+    "BatchNormalization of images": Case(models.convolutional, (IMAGES, UNEVEN[1])),
+    "a layer that rewrites its weights": Case(
+        lambda: mlp(layers.SpectralNormalization(layers.Dense(4))), (X, Y)
+    ),
+    "frozen layers": Case(models.frozen, (X, Y)),
+    "strings through a lookup": Case(
+        models.string_lookup, ({"colour": COLOURS, "size": X[:, :1]}, Y)
+    ),
+    "mixed_float16": Case(lambda: models.with_policy("mixed_float16", "sgd"), UNEVEN),
+    "mixed_bfloat16": Case(lambda: models.with_policy("mixed_bfloat16", "sgd"), UNEVEN),
+    # With jit_compile=True each device's part is compiled by XLA, as it is by default on GPUs
+    "XLA with masks and sparse gradients": Case(
+        lambda: models.tagger(jit_compile=True),
+        (TOKENS, TAGS),
+        stock=Case(models.tagger, (TOKENS, TAGS)),
+    ),
+    "XLA with add_loss": Case(
+        lambda: mlp(models.Penalty(), jit_compile=True),
+        UNEVEN,
+        stock=Case(lambda: mlp(models.Penalty()), UNEVEN),
+    ),
+    "XLA with an output without a loss": Case(
+        lambda: models.output_without_loss(jit_compile=True),
+        (X, Y),
+        stock=Case(models.output_without_loss, (X, Y)),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_trains_the_model_that_one_device_would(name, engine):
+    assert_parity(CASES[name], engine)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_rows_batch_size_and_device_count_give_the_same_model(seed):
+    random = np.random.default_rng(seed)
+    rows, batch_size, devices = random.integers(1, 50), random.integers(1, 20), seed % 3 + 1
+    arguments = {"batch_size": int(batch_size), "epochs": 2}
+    case = Case(
+        lambda: mlp(loss=models.contrastive_loss, outputs=3),
+        (regression(rows, seed)[0], random.integers(0, 2, (rows, 1))),
+        arguments,
+    )
+    assert_parity(case, Engine(mirrored(devices), devices))

@@ -1,0 +1,1 @@
+"""Arrays, tables, tf.data, TFDS and generators, turned into global batches."""

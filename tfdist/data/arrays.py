@@ -1,0 +1,85 @@
+"""Data that is all there: NumPy arrays, tensors, pandas frames and series."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfdist.data.batch import Batch
+from tfdist.data.convert import take_rows, to_arrays
+from tfdist.data.source import DEFAULT_BATCH_SIZE, Reading, Source, check_rows
+from tfdist.errors import InputError
+
+
+def read_table(data: Batch, prefix: str) -> Batch:
+    table = to_arrays(data, prefix=prefix, warn_non_finite=True)
+    check_rows(table, prefix)
+    return table
+
+
+def split_table(table: Batch, fraction: float) -> tuple[Batch, Batch]:
+    """Hold out the last rows, as Keras's `validation_split` does."""
+    kept = math.floor(table.rows * (1.0 - fraction))
+    if kept in (0, table.rows):
+        raise InputError(
+            f"validation_split={fraction} of {table.rows} rows leaves none for "
+            f"{'validation' if kept else 'training'}. Pass more rows or another fraction."
+        )
+
+    def rows(start: int, stop: int) -> Batch:
+        # A slice of a NumPy array is a view, so a large table is not copied.
+        return table.map(
+            lambda array: (
+                array[start:stop]
+                if isinstance(array, np.ndarray)
+                else take_rows(array, np.arange(start, stop))
+            )
+        )
+
+    return rows(0, kept), rows(kept, table.rows)
+
+
+class ArraySource(Source):
+    def __init__(self, table: Batch, reading: Reading) -> None:
+        self._table = reading.prepare(table)
+        self._reading = reading
+        self.rows = table.rows
+        default = math.ceil(self.rows / reading.steps) if reading.steps else DEFAULT_BATCH_SIZE
+        self.batch_size = min(reading.batch_size or default, self.rows)
+        self.batches = math.ceil(self.rows / self.batch_size)
+        self.example = self.take(np.arange(self.batch_size))
+
+    def order(self, epoch: int) -> np.ndarray:
+        random = self._reading.random(epoch)
+        if self._reading.shuffle == "batch":  # as in Keras: rows move within their batch only
+            return np.lexsort((random.random(self.rows), np.arange(self.rows) // self.batch_size))
+        return random.permutation(self.rows) if self._reading.shuffle else np.arange(self.rows)
+
+    def take(self, rows: np.ndarray) -> Batch:
+        return self._table.map(lambda array: _to_floatx(take_rows(array, rows)))
+
+    def read(self, epoch: int) -> Iterator[Batch]:
+        order = self.order(epoch)
+        for start in range(0, self.rows, self.batch_size):
+            yield self.take(order[start : start + self.batch_size])
+
+    def whole_table(self) -> Batch:
+        return self._table.map(_to_floatx)
+
+    def fits_in(self, limit: int) -> bool:
+        """Whether the table is dense, and takes no more than `limit` bytes as it is trained on."""
+        arrays = self.example.arrays()
+        if not all(isinstance(array, np.ndarray) for array in arrays):
+            return False
+        return sum(array.nbytes for array in arrays) * self.rows <= limit * self.batch_size
+
+
+def _to_floatx(array: Any) -> Any:
+    """Keras's cast of float arrays; done late, so that a streamed table is never copied whole."""
+    if isinstance(array, np.ndarray) and array.dtype.kind == "f":
+        return array.astype(keras.config.floatx(), copy=False)
+    return array

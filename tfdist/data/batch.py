@@ -1,0 +1,74 @@
+"""The two shapes in which data reaches an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+
+from tfdist.errors import InputError
+
+
+class Batch(NamedTuple):
+    """Rows of inputs, targets and sample weights; each is an array, a nest of arrays or None."""
+
+    x: Any
+    y: Any = None
+    weights: Any = None
+
+    @classmethod
+    def unpack(cls, element: Any) -> Batch:
+        """Read `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
+        if not isinstance(element, tuple | list):
+            return cls(element)
+        if not 1 <= len(element) <= 3:
+            raise InputError(
+                f"Expected x, (x, y) or (x, y, sample_weight), but got {len(element)} items. "
+                "Group several inputs or targets in a tuple or dict: ((x1, x2), y)."
+            )
+        return cls(*element)
+
+    def map(self, function: Callable[[Any], Any]) -> Batch:
+        return keras.tree.map_structure(lambda a: None if a is None else function(a), self)
+
+    def arrays(self) -> list[Any]:
+        return [array for array in keras.tree.flatten(self) if array is not None]
+
+    def named_arrays(self) -> Iterator[tuple[str, Any]]:
+        for name, part in zip(PART_NAMES, self, strict=True):
+            yield from named_leaves(name, part)
+
+    @property
+    def rows(self) -> int:
+        return int(self.arrays()[0].shape[0])
+
+
+PART_NAMES = ("x", "y", "sample_weight")
+
+
+def named_leaves(name: str, nest: Any) -> Iterator[tuple[str, Any]]:
+    """Each array of a nest with the expression that reaches it, such as `y["price"]`."""
+    for path, leaf in keras.tree.flatten_with_path(nest):
+        if leaf is not None:
+            yield name + "".join(subscript(key) for key in path), leaf
+
+
+def subscript(key: object) -> str:
+    return f'["{key}"]' if isinstance(key, str) else f"[{key}]"
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive batches of one shape, on the device, for one compiled loop to work through.
+
+    Batch `i`, for `start <= i < stop`, is `table` indexed by `order[i]`: a vector of row numbers
+    where the table holds rows, one number where it holds stacked batches. With no `order`, the
+    table is itself the only batch.
+    """
+
+    table: Batch
+    order: Any = None
+    start: int = 0
+    stop: int = 1

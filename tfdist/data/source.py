@@ -1,0 +1,71 @@
+"""What every kind of data looks like to the loop."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tfdist.data.batch import Batch
+from tfdist.errors import InputError
+
+DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How one call wants its data read."""
+
+    batch_size: int | None = None
+    steps: int | None = None
+    shuffle: bool | str = False
+    seed: int = 0
+    # Applied to arrays once and to a stream's every batch: matches targets to outputs, and so on.
+    prepare: Callable[[Batch], Batch] = lambda batch: batch
+    # The rank that the model declares for each input, where that shows data to be unbatched.
+    input_ranks: tuple[int, ...] = ()
+    # The splits of a tensorflow-datasets builder that suit this call, best first.
+    splits: tuple[str, ...] = ("train",)
+    # Goes before "x" and "y" in messages.
+    prefix: str = ""
+
+    def random(self, epoch: int) -> np.random.Generator:
+        """The source of an epoch's order: a function of the seed and the epoch alone."""
+        return np.random.default_rng([self.seed, epoch])
+
+
+class Source(ABC):
+    """Data that is read in passes, one global batch after another."""
+
+    example: Batch
+    batches: int | None = None  # in one pass, where known
+    endless: bool = False
+
+    @abstractmethod
+    def read(self, epoch: int) -> Iterator[Batch]:
+        """Start a pass, in the order that belongs to `epoch`."""
+
+    def on_epoch_begin(self) -> None:  # noqa: B027
+        """Only a PyDataset wants to know."""
+
+    def on_epoch_end(self) -> None:  # noqa: B027
+        """Only a PyDataset wants to know."""
+
+
+def check_rows(batch: Batch, prefix: str) -> None:
+    named = list(batch.named_arrays())
+    if batch.x is None or not named:
+        raise InputError(f"{prefix}x is missing. Pass the model's inputs.")
+    first_name, first = named[0]
+    for name, array in named[1:]:
+        if array.shape[0] != first.shape[0]:
+            raise InputError(
+                f"{prefix}{name} has {array.shape[0]} rows, but {prefix}{first_name} has "
+                f"{first.shape[0]}. Pass the same rows for every input, target and sample weight."
+            )
+    if first.shape[0] == 0:
+        raise InputError(
+            f"{prefix}{first_name} has no rows. Check the filter or split that produced it."
+        )

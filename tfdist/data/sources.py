@@ -1,0 +1,61 @@
+"""Telling the kinds of data apart."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+import keras
+
+from tfdist.data.arrays import ArraySource, read_table, split_table
+from tfdist.data.batch import Batch
+from tfdist.data.convert import is_array_like
+from tfdist.data.source import Reading, Source
+from tfdist.data.streams import IterableSource, PyDatasetSource
+from tfdist.errors import InputError
+
+
+def open_source(data: Batch, reading: Reading) -> Source:
+    x = data.x
+    if not _is_stream(x):
+        return ArraySource(read_table(data, reading.prefix), reading)
+    if data.y is not None or data.weights is not None:
+        raise InputError(
+            f"{reading.prefix}x is a {type(x).__name__}, so it must supply the targets and sample "
+            "weights too. Have it yield (x, y) or (x, y, sample_weight), and pass neither apart."
+        )
+    if isinstance(x, keras.utils.PyDataset):
+        return PyDatasetSource(x, reading)
+    if _is_tfds_builder(x) or hasattr(x, "element_spec"):
+        from tfdist.data.tf_data import dataset_from_builder, open_dataset
+
+        return open_dataset(dataset_from_builder(x, reading) if _is_tfds_builder(x) else x, reading)
+    return IterableSource(x, reading, batches=len(x) if isinstance(x, Sized) else None)
+
+
+def open_split(
+    data: Batch, fraction: float, training: Reading, validation: Reading
+) -> tuple[Source, Source]:
+    if _is_stream(data.x):
+        raise InputError(
+            f"validation_split needs arrays, but x is a {type(data.x).__name__}. Split the data "
+            "yourself and pass validation_data."
+        )
+    kept, held_out = split_table(read_table(data, training.prefix), fraction)
+    return ArraySource(kept, training), ArraySource(held_out, validation)
+
+
+def _is_stream(x: Any) -> bool:
+    if isinstance(x, Mapping) and any(hasattr(value, "element_spec") for value in x.values()):
+        raise InputError(
+            f"x is a dict of datasets ({', '.join(map(str, x))}). Pass one of them, or combine "
+            "them with tf.data.Dataset.zip."
+        )
+    if is_array_like(x) or isinstance(x, tuple | list | Mapping | str | bytes):
+        return False
+    return isinstance(x, Iterable | keras.utils.PyDataset) or _is_tfds_builder(x)
+
+
+def _is_tfds_builder(x: Any) -> bool:
+    return "tensorflow_datasets" in sys.modules and hasattr(x, "as_dataset")

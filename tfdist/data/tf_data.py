@@ -1,0 +1,107 @@
+"""`tf.data.Dataset`s, and tensorflow-datasets builders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.data.batch import Batch
+from tfdist.data.source import DEFAULT_BATCH_SIZE, Reading, Source
+from tfdist.data.streams import IterableSource, first_batch
+from tfdist.errors import InputError
+
+_SHUFFLE_BUFFER_ROWS = 10_000
+
+
+def open_dataset(dataset: Any, reading: Reading) -> Source:
+    try:
+        if isinstance(dataset, tf.data.Dataset) and _is_unbatched(dataset, reading):
+            return _RowDatasetSource(dataset, reading)
+        return _BatchDatasetSource(dataset, reading)
+    except tf.errors.OpError as error:
+        raise InputError(
+            f"The {reading.prefix}dataset fails on its first batch. Correct its pipeline; rows "
+            f"of unequal shape must be resized or padded first. TensorFlow says: {error.message}"
+        ) from error
+
+
+def dataset_from_builder(builder: Any, reading: Reading) -> tf.data.Dataset:
+    """The (input, target) rows of the builder's split that suits this call."""
+    own_split = 'pass `builder.as_dataset(split="...")`, mapped to (x, y) pairs'
+    if not builder.is_prepared():
+        raise InputError(
+            f'The data set "{builder.name}" has not been prepared, and tfdist downloads nothing. '
+            "Call `builder.download_and_prepare()` first."
+        )
+    split = next((name for name in reading.splits if name in builder.info.splits), None)
+    if split is None:
+        raise InputError(
+            f'The data set "{builder.name}" has no {" or ".join(reading.splits)} split, only '
+            f"{', '.join(builder.info.splits)}. To choose one, {own_split}."
+        )
+    if builder.info.supervised_keys is None:
+        raise InputError(
+            f'The data set "{builder.name}" does not say which feature is the input and which '
+            f"the target. To say so, {own_split}."
+        )
+    return builder.as_dataset(split=split, as_supervised=True, shuffle_files=False)
+
+
+class _BatchDatasetSource(IterableSource):
+    def __init__(self, dataset: Any, reading: Reading) -> None:
+        count = int(dataset.cardinality() if callable(dataset.cardinality) else dataset.cardinality)
+        self.endless = count == tf.data.INFINITE_CARDINALITY
+        super().__init__(dataset, reading, batches=count if count >= 0 else None)
+
+    def to_batch(self, element: Any) -> Batch:
+        return _to_batch(element, self._reading)
+
+
+class _RowDatasetSource(Source):
+    """A dataset of single rows, as `tfds.load` returns: batched and shuffled like arrays."""
+
+    def __init__(self, dataset: tf.data.Dataset, reading: Reading) -> None:
+        self._dataset = dataset
+        self._reading = reading
+        self._batch_size = reading.batch_size or DEFAULT_BATCH_SIZE
+        rows = int(dataset.cardinality())
+        self.endless = rows == tf.data.INFINITE_CARDINALITY
+        self.batches = math.ceil(rows / self._batch_size) if rows >= 0 else None
+        self.example = first_batch(self._batched(dataset), reading)
+
+    def read(self, epoch: int) -> Iterator[Batch]:
+        if not self._reading.shuffle:
+            return self._batched(self._dataset)
+        seed = int(self._reading.random(epoch).integers(1, 2**31))
+        return self._batched(
+            self._dataset.shuffle(_SHUFFLE_BUFFER_ROWS, seed, reshuffle_each_iteration=False)
+        )
+
+    def _batched(self, rows: tf.data.Dataset) -> Iterator[Batch]:
+        return (_to_batch(element, self._reading) for element in rows.batch(self._batch_size))
+
+
+def _is_unbatched(dataset: tf.data.Dataset, reading: Reading) -> bool:
+    specs = Batch.unpack(dataset.element_spec)
+    ranks = [spec.shape.rank for spec in tf.nest.flatten(specs.x) if hasattr(spec, "shape")]
+    has_scalars = any(getattr(spec, "shape", None) == () for spec in specs.arrays())
+    return has_scalars or ranks == [rank - 1 for rank in reading.input_ranks]
+
+
+def _to_batch(element: Any, reading: Reading) -> Batch:
+    return reading.prepare(Batch.unpack(element).map(_to_host))
+
+
+def _to_host(value: Any) -> Any:
+    if isinstance(value, tf.distribute.DistributedValues):  # from a dataset the user distributed
+        value = tf.concat(value.values, axis=0)
+    if isinstance(value, tf.experimental.Optional):
+        return _to_host(value.get_value()) if value.has_value() else None
+    if not isinstance(value, tf.Tensor):
+        return value
+    # asarray shares the tensor's memory where .numpy() copies it.
+    return value.numpy() if value.dtype == tf.string else np.asarray(value)

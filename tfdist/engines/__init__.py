@@ -1,0 +1,16 @@
+"""How a step runs on each kind of hardware."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from tfdist.engines.base import Engine
+from tfdist.hardware.description import Hardware
+
+
+def create_engine(model: keras.Model, hardware: Hardware, strategy: Any) -> Engine:
+    from tfdist.engines.tf.engine import TensorFlowEngine
+
+    return TensorFlowEngine(model, hardware, strategy)

@@ -1,0 +1,1 @@
+"""The engines of the TensorFlow backend: `single` and `mirrored`."""

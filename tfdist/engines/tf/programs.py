@@ -1,0 +1,123 @@
+"""Compiling a step: alone, or as the body of a loop over a block of batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from tfdist.data.batch import Batch, Block
+
+# The specs of a flattened batch, with None for a leaf that is None.
+Specs = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What tells one compiled program of a step from another."""
+
+    nesting: str
+    specs: Specs
+    order_rank: int  # 0 for a lone batch
+    split: bool
+    # How much is one XLA program: the whole loop, one step, or each device's part of a step.
+    xla: Literal["loop", "step", "parts"] | None
+
+
+def batch_specs(block: Block) -> Specs:
+    def spec(leaf: Any) -> Any:
+        if leaf is None or block.order is None:
+            return None if leaf is None else tf.type_spec_from_value(leaf)
+        return tf.TensorSpec(block.order.shape[1:] + leaf.shape[1:], leaf.dtype)
+
+    return tuple(map(spec, tf.nest.flatten(block.table)))
+
+
+class Signatures:
+    """The first shape keeps its sizes; others share a signature that is open where they differ.
+
+    That bounds the traces however lengths vary. It is also how Keras traces, and Keras weighs a
+    batch in each output's logged loss by whether its size was known while tracing.
+    """
+
+    def __init__(self) -> None:
+        self._known: list[Specs] = []
+
+    def find(self, specs: Specs) -> Specs:
+        for known in self._known:
+            if _supertype(known, specs) == known:
+                return known
+        widened = (_supertype(known, specs) for known in reversed(self._known))
+        self._known.append(next(filter(None, widened), specs))
+        return self._known[-1]
+
+
+def _supertype(first: Specs, second: Specs) -> Specs | None:
+    if first == second:
+        return first
+    if [spec is None for spec in first] != [spec is None for spec in second]:
+        return None
+    pairs = zip(first, second, strict=True)
+    common = tuple(a and a.most_specific_common_supertype([b]) for a, b in pairs)
+    # An unknown rank would break most layers, so data of another rank starts afresh.
+    fits = all(a is None or (c and c.shape.rank) for a, c in zip(first, common, strict=True))
+    return common if fits else None
+
+
+def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant) -> Any:
+    """A function of a lone batch's arrays, or of (order, start, stop, halt_on_nan, *table)."""
+    nesting = tf.nest.map_structure(lambda _: None, like)  # holds on to no data
+    specs = [spec for spec in variant.specs if spec is not None]
+
+    def flat_step(*arrays: Any) -> Any:
+        given = iter(arrays)
+        leaves = [None if spec is None else next(given) for spec in variant.specs]
+        return step(tf.nest.pack_sequence_as(nesting, leaves))
+
+    if not variant.order_rank:
+        return _trace(flat_step, specs, xla=variant.xla in ("loop", "step"))
+
+    def loop(order: Any, start: Any, stop: Any, halt_on_nan: Any, *table: Any) -> Any:
+        # Traced ahead of the loop, whose state must start with logs of the right form.
+        one_step = _trace(flat_step, specs, xla=variant.xla == "step")
+        log_specs = tf.nest.map_structure(_spec_of, one_step.structured_outputs)
+
+        def unfinished(position: Any, logs: Any) -> Any:
+            loss = logs.get("loss", 0.0) if isinstance(logs, dict) else 0.0
+            finite = tf.reduce_all(tf.math.is_finite(tf.cast(loss, tf.float32)))
+            return (position < stop) & (finite | ~halt_on_nan)
+
+        def advance(position: Any, _: Any) -> Any:
+            index = tf.gather(order, position)
+            return position + 1, one_step(*(tf.gather(array, index) for array in table))
+
+        return tf.while_loop(
+            unfinished,
+            advance,
+            (start, tf.nest.map_structure(_zeros, log_specs)),
+            shape_invariants=(start.shape, log_specs),
+            parallel_iterations=1,
+        )
+
+    row_axes = variant.order_rank - 1  # whether an entry of the order is a vector of rows
+    arguments = [
+        tf.TensorSpec([None, *specs[0].shape[:row_axes]], tf.int64),
+        *(tf.TensorSpec([], dtype) for dtype in (tf.int32, tf.int32, tf.bool)),
+        *(tf.TensorSpec([None, *spec.shape[row_axes:]], spec.dtype) for spec in specs),
+    ]
+    return _trace(loop, arguments, xla=variant.xla == "loop")
+
+
+def _trace(function: Callable[..., Any], specs: list[Any], xla: bool) -> Any:
+    compiled = tf.function(function, autograph=False, jit_compile=xla or None)
+    return compiled.get_concrete_function(*specs)
+
+
+def _spec_of(tensor: Any) -> Any:
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def _zeros(spec: tf.TensorSpec) -> tf.Tensor:
+    return tf.zeros([size or 0 for size in spec.shape] if spec.shape.rank else [], spec.dtype)

@@ -1,0 +1,155 @@
+"""Running a block: picking the program for its shape, and getting by where XLA fails."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist.data.batch import Batch, Block
+from tfdist.engines.tf.mirrored import outside_any_scope
+from tfdist.engines.tf.programs import Signatures, Specs, Variant, batch_specs, compile_program
+from tfdist.engines.tf.split_step import SplitStep
+from tfdist.engines.tf.survey import DATA_ERRORS, refusal
+from tfdist.errors import warn
+from tfdist.hardware.description import is_cpu
+from tfdist.model.calls import Mode, keras_step
+from tfdist.planning.plan import Plan
+
+# XLA compiles each shape anew. A first, a usual and a last batch size get that; others do not.
+_XLA_SHAPES_A_CALL = 3
+
+
+class EagerStep:
+    """For `run_eagerly=True`: the model's own step, batch by batch."""
+
+    loops = False
+
+    def __init__(self, model: keras.Model, mode: Mode, plan: Plan, example: Batch, prefix: str):
+        self._model, self._mode, self.plan = model, mode, plan
+        self._unproven: tuple[Batch, str] | None = example, prefix
+
+    def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
+        unproven, self._unproven = self._unproven, None
+        try:
+            with outside_any_scope():
+                return stop, _to_host(keras_step(self._model, self._mode, block.table))
+        except DATA_ERRORS as error:
+            if unproven is None:
+                raise
+            raise refusal(self._model, *unproven, error) from error
+
+
+class CompiledStep:
+    """A step and its programs. It outlives a call, so it must not keep the model alive."""
+
+    def __init__(
+        self, model: keras.Model, mode: Mode, plan: Plan, split: SplitStep | None, xla_loops: bool
+    ) -> None:
+        self.plan = plan
+        self.loops = mode != "predict"
+        self._model = weakref.ref(model)
+        self._mode, self._split, self._xla_loops = mode, split, xla_loops
+        self._signatures = Signatures()
+        self._programs: dict[Variant, Any] = {}
+        self._first_specs: Specs = ()
+        self._xla_specs: set[Specs] = set()
+
+    def begin_call(self, first_specs: Specs) -> None:
+        self._signatures.find(first_specs)
+        self._first_specs, self._xla_specs = first_specs, set()
+
+    def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
+        variant = self._variant(block)
+        if program := self._programs.get(variant):
+            return _call(program, block, start, stop, halt_on_nan)
+
+        with outside_any_scope():
+            program = compile_program(self._step(variant), block.table, variant)
+        # XLA fails before any weight changes, but a split step has counted its loss by then.
+        model: keras.Model = self._model()
+        counted = [*model.metrics_variables, *model.non_trainable_variables] if variant.xla else []
+        before = [tf.identity(variable.value) for variable in counted]
+        try:
+            result = _call(program, block, start, start + 1, halt_on_nan)
+        except tf.errors.OpError as error:
+            if not variant.xla or isinstance(error, tf.errors.ResourceExhaustedError):
+                raise
+            for variable, value in zip(counted, before, strict=True):
+                variable.assign(value)
+            return self._run_without_xla(error, block, start, halt_on_nan)
+        self._programs[variant] = program
+        return result
+
+    def _run_without_xla(
+        self, error: tf.errors.OpError, block: Block, start: int, halt_on_nan: bool
+    ) -> tuple[int, Any]:
+        with_xla = self.plan
+        reason = f"{with_xla.reason}, but XLA failed to compile the step"
+        self.plan = replace(with_xla, xla=False, reason=reason)
+        try:
+            result = self.run(block, start, start + 1, halt_on_nan)
+        except BaseException:
+            self.plan = with_xla  # XLA was not to blame
+            raise
+        warn(
+            "XLA cannot compile this model's step, so it runs without; the result is the same. "
+            "Set `model.supports_jit = False` to skip the attempt. XLA says: "
+            + " ".join(error.message.split())[:300]
+        )
+        return result
+
+    def _variant(self, block: Block) -> Variant:
+        specs = batch_specs(block)
+        rows = next(filter(None, specs)).shape[0]
+        # A batch with fewer rows than replicas runs whole, so no replica is ever empty.
+        split = self._split is not None and rows >= self._split.replicas.count
+        xla: Any = None
+        if self._wants_xla(specs, looped=block.order is not None):
+            xla = "parts" if split else "loop" if self._xla_loops else "step"
+        return Variant(
+            nesting=repr(tf.nest.map_structure(lambda _: None, block.table)),
+            specs=self._signatures.find(specs),
+            order_rank=0 if block.order is None else block.order.shape.rank,
+            split=split,
+            xla=xla,
+        )
+
+    def _wants_xla(self, specs: Specs, looped: bool) -> bool:
+        if not self.plan.xla:
+            return False
+        if specs == self._first_specs or specs in self._xla_specs:
+            return True
+        # On a CPU, an epoch's one short batch never earns back its compilation.
+        pays = looped or not is_cpu(self.plan.devices[0])
+        same_lengths = _row_shapes(specs) == _row_shapes(self._first_specs)
+        if pays and same_lengths and len(self._xla_specs) + 1 < _XLA_SHAPES_A_CALL:
+            self._xla_specs.add(specs)
+        return specs in self._xla_specs
+
+    def _step(self, variant: Variant) -> Callable[[Batch], Any]:
+        model, mode, split = self._model, self._mode, self._split
+        if split is not None and variant.split:
+            return lambda batch: split(model(), batch, xla=variant.xla == "parts")
+        return lambda batch: keras_step(model(), mode, batch)
+
+
+def _call(program: Any, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
+    arrays = block.table.arrays()
+    if block.order is None:
+        return stop, _to_host(program(*arrays))
+    bounds = [tf.constant(value) for value in (start, stop, halt_on_nan)]
+    position, logs = program(block.order, *bounds, *arrays)
+    return int(position), _to_host(logs)
+
+
+def _row_shapes(specs: Specs) -> list[Any]:
+    return [spec and spec.shape[1:] for spec in specs]
+
+
+def _to_host(results: Any) -> Any:
+    return tf.nest.map_structure(lambda r: r.numpy() if isinstance(r, tf.Tensor) else r, results)

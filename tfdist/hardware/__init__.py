@@ -1,0 +1,1 @@
+"""What this machine has. No other package looks at the machine."""

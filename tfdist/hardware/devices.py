@@ -1,0 +1,82 @@
+"""Configuring and listing TensorFlow's devices."""
+
+from __future__ import annotations
+
+import functools
+
+import tensorflow as tf
+
+from tfdist.errors import HardwareError
+from tfdist.hardware.description import Hardware
+from tfdist.hardware.launcher import current_job
+
+
+def configure_devices(cpu_devices: int | None) -> None:
+    if cpu_devices is None:
+        _turn_on_memory_growth()
+    else:
+        _split_cpu(cpu_devices)
+
+
+def detect_hardware() -> Hardware:
+    """Describe this machine. After this call its devices can no longer be configured."""
+    kind = "CPU" if _configured_cpu_devices() else "GPU"
+    accelerators = tuple(short_name(device.name) for device in tf.config.list_logical_devices(kind))
+    return Hardware(
+        backend="tensorflow",
+        accelerators=accelerators,
+        xla_linked=_xla_is_linked(accelerators[0] if accelerators else "CPU:0"),
+        processes=current_job().size,
+    )
+
+
+def short_name(device: str) -> str:
+    """The kind and index alone, as in "GPU:0", of a full TensorFlow device name."""
+    spec = tf.DeviceSpec.from_string(device)
+    return f"{spec.device_type}:{spec.device_index or 0}"
+
+
+def _configured_cpu_devices() -> int:
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    return len(tf.config.get_logical_device_configuration(cpu) or ())
+
+
+def _split_cpu(count: int) -> None:
+    if _configured_cpu_devices() == count:
+        return
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    try:
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration() for _ in range(count)]
+        )
+        # Otherwise Keras would create the weights on a GPU that the rehearsal does not use.
+        tf.config.set_visible_devices([], "GPU")
+    except RuntimeError as error:
+        raise HardwareError(
+            f"TensorFlow has already started, so it cannot make {count} CPU devices now. Call "
+            f"`tfdist.setup(cpu_devices={count})` before any model or tensor is made; in a "
+            "notebook, restart the kernel first."
+        ) from error
+
+
+def _turn_on_memory_growth() -> None:
+    try:
+        for gpu in tf.config.get_visible_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
+    except (RuntimeError, ValueError):
+        # TensorFlow has started, or the user split a GPU. One process trains either way.
+        pass
+
+
+@functools.cache
+def _xla_is_linked(device: str) -> bool:
+    """Run XLA for real: `tf.test.is_built_with_xla()` says True on builds that lack it."""
+    with tf.device(device):
+        one = tf.constant(1.0)
+        # A concrete function runs compiled even under `run_functions_eagerly`.
+        double = tf.function(lambda x: x + x, jit_compile=True, autograph=False)
+        try:
+            double.get_concrete_function(one)(one)
+        except tf.errors.OpError:
+            return False
+    return True

@@ -1,0 +1,58 @@
+"""Calling a model and reading its results the way Keras's own steps do."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Literal
+
+import keras
+
+from tfdist.data.batch import Batch
+
+Mode = Literal["train", "test", "predict"]
+
+
+def overrides(model: keras.Model, *methods: str) -> bool:
+    """Whether the user has replaced any of these methods of `keras.Model`."""
+    return any(
+        getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)
+        for name in methods
+    )
+
+
+def has_own_step(model: keras.Model, mode: Mode) -> bool:
+    return overrides(model, f"{mode}_step")
+
+
+def keras_step(model: keras.Model, mode: Mode, batch: Batch) -> Any:
+    """The model's `train_step`, `test_step` or `predict_step` on a whole batch."""
+    return getattr(model, f"{mode}_step")(keras.utils.pack_x_y_sample_weight(*batch))
+
+
+def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+    return model(x, **_training_argument(model.call, training))
+
+
+def compute_loss(model: keras.Model, batch: Batch, outputs: Any, training: bool) -> Any:
+    keywords = _training_argument(model.compute_loss, training)
+    return model.compute_loss(batch.x, batch.y, outputs, batch.weights, **keywords)
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric | None:
+    """The running mean that is logged as "loss". Each `compile` makes a new one."""
+    return keras.Model.metrics.fget(model)[0] if model.compiled else None
+
+
+def results_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
+    """What `Model.evaluate` returns without `return_dict`."""
+    names = [
+        part.name
+        for metric in model.metrics
+        for part in (metric.metrics if metric.name == "compile_metrics" else [metric])
+    ]
+    results = [logs[name] for name in [*names, *sorted(logs.keys() - names)] if name in logs]
+    return results[0] if len(results) == 1 else results
+
+
+def _training_argument(method: Any, training: bool) -> dict[str, bool]:
+    return {"training": training} if "training" in inspect.signature(method).parameters else {}

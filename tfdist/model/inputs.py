@@ -1,0 +1,94 @@
+"""What a model's declared inputs say about data that does not suit it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from tfdist.data.batch import Batch, named_leaves, subscript
+from tfdist.data.convert import is_text, text_error
+from tfdist.errors import InputError, did_you_mean
+
+
+def symbolic(model: keras.Model, side: str) -> Any:
+    """`model.input` or `model.output`; None for a subclassed or unbuilt model."""
+    if not getattr(model, f"{side}s", None):
+        return None
+    if isinstance(model, keras.Sequential):
+        tensors = getattr(model, f"{side}s")
+        return tensors[0] if len(tensors) == 1 else None
+    return getattr(model, side, None)
+
+
+def declared_inputs(model: keras.Model) -> dict[str, Any]:
+    """The symbolic inputs by name, in the order in which Keras takes a list of arrays."""
+    inputs = symbolic(model, "input")
+    if inputs is None or any(map(keras.tree.is_nested, _children(inputs))):
+        return {}
+    if isinstance(inputs, Mapping):
+        return {name: inputs[name] for name in sorted(inputs)}
+    return {tensor.name: tensor for tensor in keras.tree.flatten(inputs)}
+
+
+def paired_inputs(declared: dict[str, Any], x: Any) -> list[tuple[str, Any, Any]]:
+    """The name in `x`, the array and the symbolic tensor of each input that can be paired."""
+    if isinstance(x, Mapping):
+        names = [name for name in declared if x.get(name) is not None]
+        return [("x" + subscript(name), x[name], declared[name]) for name in names]
+    arrays = list(named_leaves("x", x))
+    if len(arrays) != len(declared):
+        return []
+    return [(*named, tensor) for named, tensor in zip(arrays, declared.values(), strict=True)]
+
+
+def unbatched_ranks(model: keras.Model) -> tuple[int, ...]:
+    """The inputs' ranks, unless one less could be a batch too: Keras adds a last axis of 1."""
+    shapes = [tensor.shape for tensor in declared_inputs(model).values()]
+    return () if any(shape[-1] == 1 for shape in shapes) else tuple(map(len, shapes))
+
+
+def explain_mismatch(model: keras.Model, batch: Batch, prefix: str) -> InputError | None:
+    """The likely cause, once the model has refused a batch. Keras alone decides what it accepts."""
+    declared = declared_inputs(model)
+    pairs = paired_inputs(declared, batch.x)
+    listed = ", ".join(f'"{name}"' for name in declared)
+    if isinstance(batch.x, Mapping):
+        for name in (name for name in declared if name not in batch.x):
+            return InputError(
+                f'{prefix}x has no key "{name}", which the model needs; it has '
+                f"{', '.join(map(repr, batch.x))}. Use the names of the model's inputs: {listed}."
+                f"{did_you_mean(next(iter(batch.x.keys() - declared), name), [name])}"
+            )
+    elif declared and not pairs:
+        return InputError(
+            f"{prefix}x holds {len(keras.tree.flatten(batch.x))} arrays, but the model has "
+            f"{len(declared)} inputs. Pass one array for each of {listed}."
+        )
+    for name, array, tensor in pairs:
+        if not _compatible(array.shape[1:], tensor.shape[1:]):
+            return InputError(
+                f"{prefix}{name} has rows of shape {tuple(array.shape[1:])}, but the model's input "
+                f'"{tensor.name}" takes rows of shape {tuple(tensor.shape[1:])}. Pass the '
+                "features that the model was built for, or build it for these."
+            )
+    text_inputs = {name for name, _, tensor in pairs if tensor.dtype == "string"}
+    for name, array in reversed(list(batch.named_arrays())):  # text targets are the surer culprit
+        if is_text(array) and name not in text_inputs:
+            return text_error(array, prefix + name)
+    return None
+
+
+def _children(nest: Any) -> list[Any]:
+    if not keras.tree.is_nested(nest):
+        return []
+    return list(nest.values() if isinstance(nest, Mapping) else nest)
+
+
+def _compatible(found: Any, declared: Any) -> bool:
+    if len(found) != len(declared):  # Keras adds or drops a last axis of size 1
+        longer, shorter = sorted([tuple(found), tuple(declared)], key=len, reverse=True)
+        if longer[-1] != 1 or len(longer) != len(shorter) + 1:
+            return False
+    return all(None in (a, b) or a == b for a, b in zip(found, declared, strict=False))

@@ -1,0 +1,65 @@
+"""The few facts that Keras has no public way to give. The parity suite covers each one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    """The model and every layer in it; `model.layers` stops at the first level."""
+    return list(model._flatten_layers())
+
+
+def added_loss(layer: keras.Layer, term: Any) -> bool:
+    """Whether it was this layer that passed `term` to `add_loss`, in a stateless scope."""
+    return id(term) in layer._loss_ids
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """The epoch at which BackupAndRestore wants training to go on."""
+    return getattr(model, "_initial_epoch", None)
+
+
+def profiles_batches(tensorboard: keras.callbacks.TensorBoard) -> bool:
+    return bool(tensorboard._should_trace)
+
+
+def mask_of(output: Any) -> Any:
+    return getattr(output, "_keras_mask", None)
+
+
+def logits_of(output: Any) -> Any:
+    """What a sigmoid or softmax was applied to. Keras's cross-entropies prefer it to the output."""
+    operation = getattr(output, "op", None)
+    if not hasattr(output, "_keras_logits") and getattr(operation, "type", "") in _SQUASHING_OPS:
+        return output.op.inputs[0]
+    return getattr(output, "_keras_logits", None)
+
+
+_SQUASHING_OPS = ("Sigmoid", "Softmax")
+
+
+def annotate(output: Any, mask: Any, logits: Any) -> Any:
+    """Put back what `mask_of` and `logits_of` read."""
+    if mask is not None:
+        output._keras_mask = mask
+    if logits is not None:
+        output._keras_logits = logits
+    return output
+
+
+@contextmanager
+def moments_replaced(layers: Sequence[keras.Layer], moments: Callable[..., Any]) -> Iterator[None]:
+    """Have BatchNormalization layers call `moments(layer, inputs, mask)` for their statistics."""
+    for layer in layers:
+        vars(layer)["_moments"] = partial(moments, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["_moments"]

@@ -1,0 +1,58 @@
+"""How data is read for a particular model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from tfdist.data.batch import Batch
+from tfdist.data.class_weights import is_per_output, with_class_weights
+from tfdist.data.source import Reading
+from tfdist.errors import InputError
+from tfdist.model.calls import Mode
+from tfdist.model.inputs import symbolic, unbatched_ranks
+from tfdist.model.outputs import Outputs, reads_own_targets
+from tfdist.model.ranges import Ranges
+
+
+def reading_for(
+    model: keras.Model,
+    mode: Mode,
+    class_weight: Any = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    prefix: str = "",
+    **options: Any,
+) -> Reading:
+    """`options` are the other fields of `Reading`."""
+    outputs, ranges = Outputs(model, symbolic(model, "output")), Ranges(model)
+    keras_reads_targets = mode != "predict" and not reads_own_targets(model)
+
+    def prepare(batch: Batch) -> Batch:
+        if mode == "predict":
+            batch = Batch(batch.x)
+        if keras_reads_targets:
+            if batch.y is None and model.loss is not None:
+                raise InputError(
+                    f"The model has a loss, but the {prefix}data has no targets. Pass y, or data "
+                    "that yields (x, y); for `tfds.load`, that is as_supervised=True."
+                )
+            batch = outputs.align(batch, prefix)
+        ranges.check(batch, prefix)
+        if class_weight is None:
+            return batch
+        by_name = is_per_output(class_weight) and not isinstance(batch.y, Mapping)
+        return with_class_weights(
+            batch, outputs.by_position(class_weight, "class_weight") if by_name else class_weight
+        )
+
+    return Reading(
+        batch_size=batch_size and int(batch_size),
+        steps=steps and int(steps),
+        prepare=prepare,
+        input_ranks=unbatched_ranks(model),
+        prefix=prefix,
+        **options,
+    )

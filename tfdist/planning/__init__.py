@@ -1,0 +1,1 @@
+"""Decisions, as pure functions of descriptions of the hardware and the model."""

@@ -1,0 +1,25 @@
+"""What runs, where, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    strategy: str
+    backend: str
+    replicas: int
+    devices: tuple[str, ...]
+    xla: bool = False
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"tfdist: {self.strategy} on {', '.join(self.devices)} "
+            f"({self.backend}, XLA {'on' if self.xla else 'off'}): {self.reason}"
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

@@ -1,0 +1,59 @@
+"""Fitting a plan to the model: whether its batches can be split, and whether XLA pays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tfdist.hardware.description import Hardware, is_cpu
+from tfdist.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class StepTraits:
+    """What is known of one of a model's steps before it runs. An obstacle is a clause."""
+
+    trains: bool = True
+    jit_compile: bool = False
+    split_obstacle: str | None = None
+    xla_obstacle: str | None = None
+    convolutions: bool = False
+    half_precision: bool = False
+    batch_statistics: bool = False
+
+
+def tune_plan(plan: Plan, traits: StepTraits, hardware: Hardware) -> Plan:
+    if traits.split_obstacle and plan.strategy != "single":
+        plan = replace(
+            plan,
+            strategy="single",
+            replicas=1,
+            devices=(hardware.first_device,),
+            reason=f"{plan.reason}, but {traits.split_obstacle}",
+        )
+    xla, why = _choose_xla(plan, traits, hardware)
+    return replace(plan, xla=xla, reason=f"{plan.reason}; {why}")
+
+
+def _choose_xla(plan: Plan, traits: StepTraits, hardware: Hardware) -> tuple[bool, str]:
+    on_cpu, split = is_cpu(plan.devices[0]), plan.replicas > 1
+    if not hardware.xla_linked:
+        return False, "this build of TensorFlow does not link XLA"
+    if traits.xla_obstacle:
+        return False, f"no XLA because {traits.xla_obstacle}"
+    if split and traits.batch_statistics:
+        return False, "XLA cannot share BatchNormalization's statistics between devices"
+    if traits.jit_compile:
+        return True, "the model has jit_compile on"
+    # Keras resolves "auto" while it compiles a model. Beside a GPU that gives True, so False is
+    # the user's choice; on a CPU it gives False, which therefore says nothing.
+    if not on_cpu:
+        return False, "the model has jit_compile off"
+    if not traits.trains:
+        return False, "on a CPU, XLA repays its compilation only in training"
+    if traits.convolutions:
+        return False, "XLA slows convolutions on a CPU"
+    if traits.half_precision:
+        return False, "on a CPU, XLA rounds half precision unlike Keras"
+    if split:
+        return False, "XLA slows a step that is split over CPU devices"
+    return True, "XLA speeds up this kind of model on a CPU"

@@ -1,0 +1,1 @@
+"""The one loop that drives every engine, with its callbacks and progress."""

@@ -1,0 +1,75 @@
+"""Checks of the arguments themselves, before any data is read."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import keras
+
+from tfdist.errors import InputError, warn
+from tfdist.model.calls import has_own_step, overrides
+
+
+def check_model(model: Any, function: str) -> None:
+    if not isinstance(model, keras.Model):
+        raise InputError(
+            f"The first argument of tfdist.{function} must be a Keras 3 model, but is a "
+            f"{type(model).__module__}.{type(model).__name__}. Build the model with `import "
+            f"keras`, and call `tfdist.{function}(model, ...)`."
+        )
+    if function != "predict" and not model.compiled:
+        raise InputError(
+            "The model is not compiled, so it has no loss or optimizer. Call "
+            f"`model.compile(optimizer=..., loss=...)` before `tfdist.{function}`."
+        )
+    if function == "fit" and model.optimizer is None and not has_own_step(model, "train"):
+        raise InputError("The model has no optimizer. Call `model.compile(optimizer=...)` first.")
+    builder = {"fit": "train", "evaluate": "test", "predict": "predict"}[function]
+    for method in (function, f"make_{builder}_function"):
+        if overrides(model, method):
+            warn(
+                f"{type(model).__name__} overrides {method}, which tfdist.{function} does not "
+                "call. Whatever it adds, such as preprocessing, must be done before."
+            )
+
+
+def check_counts(minimum: int, **counts: Any) -> None:
+    """Each count is a whole number of at least `minimum`, or None."""
+    for name, count in counts.items():
+        whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
+        if count is not None and not (whole and count >= minimum):
+            raise InputError(f"{name} is {count!r}. Pass a whole number of at least {minimum}.")
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, choices))}.")
+
+
+def check_validation(split: Any, frequency: Any) -> None:
+    if split and not (isinstance(split, numbers.Real) and 0 < float(split) < 1):
+        raise InputError(f"validation_split is {split!r}. Pass a fraction between 0 and 1.")
+    if not isinstance(frequency, Collection) or isinstance(frequency, str):
+        check_counts(1, validation_freq=frequency or 0)
+
+
+def refuse_unreleased(**given: bool) -> None:
+    """Arguments that are part of the interface, but that this release would have to ignore."""
+    for name, is_given in given.items():
+        if is_given:
+            fix = (
+                "Leave it out, and lower batch_size if memory is short."
+                if name == "micro_batch_size"
+                else "Use keras.callbacks.BackupAndRestore or ModelCheckpoint."
+            )
+            raise InputError(f"This release of tfdist does not support {name}. {fix}")
+
+
+def capped(name: str, value: Any, cap: int | None) -> Any:
+    """Apply `keras.config.max_epochs` or `max_steps_per_epoch`, Keras's switches for debugging."""
+    if cap and (value is None or cap < value):
+        warn(f"Limiting {name} to {cap}, as keras.config asks.")
+        return cap
+    return value
