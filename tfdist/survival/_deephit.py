@@ -33,8 +33,8 @@ class DeepHit(keras.Model):
         *,
         shared_units: Sequence[int] = (64,),
         head_units: Sequence[int] = (32,),
-        dropout: float = 0.2,
-        time_basis: int = 6,
+        dropout: float = 0.3,
+        time_basis: int = 16,
         **kwargs: Any,
     ) -> None:
         sizes = {"num_causes": [num_causes], "num_bins": [num_bins], "time_basis": [time_basis]}

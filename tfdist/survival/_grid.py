@@ -28,7 +28,7 @@ class TimeGrid:
         object.__setattr__(self, "ends", tuple(ends.tolist()))
 
     @classmethod
-    def from_outcomes(cls, durations: ArrayLike, events: ArrayLike, max_bins: int = 32) -> TimeGrid:
+    def from_outcomes(cls, durations: ArrayLike, events: ArrayLike, max_bins: int = 48) -> TimeGrid:
         """A grid for these training rows; tied times can leave it with fewer than `max_bins`."""
         times, causes = as_outcomes(durations, events)
         if max_bins < 1:

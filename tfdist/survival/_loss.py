@@ -27,7 +27,7 @@ class DeepHitLoss(keras.losses.Loss):
     def __init__(
         self,
         alpha: float = 0.5,
-        sigma: float = 0.5,
+        sigma: float = 0.3,
         reduction: str | None = "sum_over_batch_size",
         name: str = "deephit_loss",
         dtype: str | None = None,
