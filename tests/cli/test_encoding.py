@@ -1,0 +1,45 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tfdist.cli._encoding import encode, from_json, learn_encoding, to_json
+from tfdist.errors import InputError, TfdistWarning
+
+
+def frame(**columns):
+    is_text = {name: "category" for name, cells in columns.items() if isinstance(cells[0], str)}
+    return pd.DataFrame(columns).astype(is_text)
+
+
+def test_new_rows_are_encoded_by_the_saved_training_statistics():
+    learnt = learn_encoding(frame(dose=[0, 4, np.nan, 2], arm=["b", "a", "", "a"]))
+    features = from_json(json.loads(json.dumps(to_json(learnt))))
+    x = encode(features, frame(dose=[np.nan, 4, 1e9], arm=["", "B", "a"]))
+    np.testing.assert_allclose(x, [[1, 0, 0, 0, 1], [0, 0, 1, 2**0.5, 0], [0, 1, 0, 5, 0]])
+
+
+def test_an_unseen_category_warns_and_sets_no_column():
+    features = learn_encoding(frame(arm=["a", "b"]))
+    with pytest.warns(TfdistWarning, match='"arm" .* first "c" on line 1'):
+        np.testing.assert_array_equal(encode(features, frame(arm=["a", "c"])), [[1, 0], [0, 0]])
+
+
+def test_categories_that_differ_in_case_stay_apart():
+    rows = frame(genotype=["AA", "Aa", "aa"])
+    with pytest.warns(TfdistWarning, match="letter case"):
+        np.testing.assert_array_equal(encode(learn_encoding(rows), rows), np.eye(3))
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([1.0] * 30, "the same"),
+        ([np.nan] * 30, "the same"),
+        ([f"P{n}" for n in range(30)], "30 diff"),
+    ],
+)
+def test_a_useless_column_is_left_out_aloud(cells, message):
+    with pytest.warns(TfdistWarning, match=message), pytest.raises(InputError, match="no feature"):
+        learn_encoding(frame(column=cells))

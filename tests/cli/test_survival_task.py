@@ -1,0 +1,145 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tfdist.cli import main
+from tfdist.survival import concordance_td, integrated_brier_score
+
+DEEPHIT = Path(__file__).parents[2] / "configs" / "deephit.yaml"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, patients):
+    folder = tmp_path_factory.mktemp("survival")
+    patients.to_csv(folder / "patients.csv", index=False)
+    flags = {"config": DEEPHIT, "data": folder / "patients.csv", "split": "split"}
+    flags |= {"strategy": "single", "seed": 3, "out": folder / "run"}
+    assert main(["fit", *(f"--{name}={value}" for name, value in flags.items())]) == 0
+    return folder / "run"
+
+
+@pytest.fixture
+def predict(run, succeeds, write, tmp_path):
+    def predict(text, *flags, run=run):
+        succeeds(
+            "predict", "--run", run, "--data", write(text), "--out", tmp_path / "p.csv", *flags
+        )
+        return pd.read_csv(tmp_path / "p.csv")
+
+    return predict
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def saved(run, name):
+    return json.loads((run / name).read_text())
+
+
+def test_the_default_config_trains_on_real_patients_on_two_devices(tmp_path):
+    command = [sys.executable, "-m", "tfdist", "fit", "--config", DEEPHIT, "--out", "runs/demo"]
+    done = subprocess.run(
+        [*command, "--cpu_devices=2"], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    metrics = saved(tmp_path / "runs/demo", "metrics.json")
+    assert metrics["c_td"][0] > 0.6 and metrics["integrated_brier"] < 0.22
+    assert "mirrored" in metrics["plan"] and metrics["plan"] in done.stdout + done.stderr
+    assert f"Test concordance (c_td): {metrics['c_td'][0]:.3f}" in done.stdout
+    assert len((done.stdout + done.stderr).splitlines()) < 60
+
+
+def test_reported_scores_are_those_of_the_predictions_for_the_test_rows(run, predict, patients):
+    test = patients[patients.split == "test"]
+    edges = [0, *saved(run, "run.json")["bin_ends"]]
+    times = np.interp(np.arange(10 * len(edges) - 9) / 10, range(len(edges)), edges)
+    curves = predict(test.to_csv(index=False), "--times", ",".join(map(str, times)))
+    metrics = saved(run, "metrics.json")
+    assert list(curves.row) == list(range(1, len(test) + 1))
+    brier = integrated_brier_score(test.duration, test.event, curves.filter(like="survival"), times)
+    assert metrics["integrated_brier"] == pytest.approx(brier, abs=1e-4)
+    for cause, reported in zip((1, 2), metrics["c_td"], strict=True):
+        free = 1 - curves.filter(like=f"incidence_{cause}")
+        expected = concordance_td(test.duration, test.event == cause, free, times)
+        assert reported == pytest.approx(expected, abs=1e-3) and reported > 0.65
+
+
+def test_only_training_rows_shape_the_encoding_and_the_grid(run, patients):
+    train, manifest = patients[patients.split == "train"], saved(run, "run.json")
+    age, _, marker = manifest["features"]
+    assert age["mean"] == pytest.approx(train.age.mean())
+    assert marker["median"] == pytest.approx(train.marker.median())
+    assert set(manifest["bin_ends"]) <= set(train.duration)
+
+
+def test_the_resolved_config_repeats_the_run_and_json_is_all_of_stdout(run, succeeds, tmp_path):
+    again = shutil.copytree(run, tmp_path / "again")
+    (again / "notes.txt").write_text("mine")
+    (again / "metrics.json").write_text("stale")
+    output = succeeds("fit", "--config", again / "config.yaml", "--out", again, "--json")
+    assert json.loads(output.out) == {**saved(run, "metrics.json"), "out": str(again)}
+    assert saved(again, "metrics.json") == saved(run, "metrics.json")
+    assert saved(run, "metrics.json")["plan"] in output.err
+    assert contents(again).keys() == {"notes.txt", *contents(run)}
+
+
+def test_a_failed_run_leaves_the_old_one_whole(run, fails, write, tmp_path):
+    old = shutil.copytree(run, tmp_path / "old")
+    config = (run / "config.yaml").read_text().replace("rate: 0.005", "rate: 1e30")
+    assert "nothing was saved" in fails("fit", "--config", write(config, "c.yaml"), "--out", old)
+    assert contents(old) == contents(run)
+
+
+def test_predictions_ignore_how_the_table_is_laid_out(predict, patients):
+    clean = predict(patients.head(20).to_csv(index=False))
+    other = (
+        patients.head(20)[["marker", "arm", "age"]].rename(columns=str.upper).assign(note="=1+1")
+    )
+    text = "New patients\n\n" + other.to_csv(index=False, sep=";", decimal=",")
+    pd.testing.assert_frame_equal(predict(text), clean)
+    total = sum(clean.filter(like=name).to_numpy() for name in ("survival", "ence_1", "ence_2"))
+    np.testing.assert_allclose(total, 1, atol=2e-6)
+
+
+def test_a_run_folder_of_format_1_still_predicts_the_same(predict):
+    folder = Path(__file__).with_name("run_format_1")
+    curves = predict((folder / "rows.csv").read_text(), "--times=10,50", run=folder)
+    pd.testing.assert_frame_equal(curves, pd.read_csv(folder / "expected.csv"), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("table", "out", "message"),
+    [
+        ("age,arm\n60,drug\n", "p.csv", 'no column "marker"'),
+        ("age,arm,marker\nold,drug,1\n", "p.csv", 'line 2: column "age" holds "old"'),
+        ("age,arm,marker\n60,drug,1\n", "table.csv", "would overwrite an input"),
+        ("age,arm,marker\n60,drug,1\n", ".", "is not a file"),
+    ],
+)
+def test_predict_refuses_by_name(run, fails, write, tmp_path, table, out, message):
+    assert message in fails(
+        "predict", "--run", run, "--data", write(table), "--out", tmp_path / out
+    )
+    assert contents(tmp_path) == {"table.csv": table.encode()}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("run.json", '{"format_version": 2, "task": "survival"}', "Upgrade tfdist"),
+        ("run.json", '{"format_version": 1, "task": "survival"}', "run.json is damaged"),
+        ("run.json", "{", "run.json is damaged"),
+        ("model.keras", "cut short", "model.keras is damaged"),
+    ],
+)
+def test_a_newer_or_damaged_run_is_refused(run, fails, tmp_path, name, text, message):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    (copy / name).write_text(text)
+    data = run.parent / "patients.csv"
+    assert message in fails("predict", "--run", copy, "--data", data, "--out", tmp_path / "p.csv")

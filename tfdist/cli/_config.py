@@ -1,0 +1,149 @@
+"""The keys of a config file, with their defaults and limits, and how one is read."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from tfdist.cli._schema import Rule, build
+from tfdist.cli._yaml import read_yaml
+from tfdist.errors import InputError, did_you_mean
+
+EXAMPLE_TABLE = "lifelines:gbsg2"
+
+Count = Annotated[int, Rule(lambda n: n >= 1, "a whole number of 1 or more")]
+Size = Annotated[int, Rule(lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096")]
+Seed = Annotated[int, Rule(lambda n: 0 <= n < 2**31, "a whole number from 0 to 2147483647")]
+Positive = Annotated[float, Rule(lambda x: x > 0, "a number above 0")]
+NotNegative = Annotated[float, Rule(lambda x: x >= 0, "a number of 0 or more")]
+Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "a number from 0 to 1")]
+Rate = Annotated[float, Rule(lambda x: 0 <= x < 1, "a number from 0 to below 1")]
+Name = Annotated[str, Rule(lambda s: bool(s.strip()), "a name (quoted, if it is not plain text)")]
+Function = Annotated[
+    str, Rule(lambda s: bool(re.fullmatch(r"\w+(\.\w+)*:\w+", s)), 'written "module:function"')
+]
+
+
+@dataclass(frozen=True)
+class Training:
+    epochs: Count = 100
+    batch_size: Count = 128
+    patience: Count | None = 10
+
+
+@dataclass(frozen=True)
+class TableData:
+    path: Name = EXAMPLE_TABLE
+    duration: Name = "duration"
+    event: Name = "event"
+    split: Name | None = None
+    categorical: list[Name] = field(default_factory=list)
+    decimal: Literal[".", ","] | None = None
+
+
+@dataclass(frozen=True)
+class DeepHitModel:
+    max_bins: Size = 48
+    shared_units: list[Size] = field(default_factory=lambda: [64])
+    head_units: list[Size] = field(default_factory=lambda: [32])
+    dropout: Rate = 0.3
+    time_basis: Size = 16
+
+
+@dataclass(frozen=True)
+class Loss:
+    alpha: Share = 0.5
+    sigma: Positive = 0.3
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    learning_rate: Positive = 0.005
+    weight_decay: NotNegative = 0.3
+
+
+@dataclass(frozen=True)
+class TfdsData:
+    name: Name | None = None
+    path: Name | None = None
+    download: bool = False
+    inputs: Name | None = None
+    target: Name | None = None
+    train_split: Name = "train[:90%]"
+    validation_split: Name | None = "train[90%:]"
+    test_split: Name = "test"
+
+
+@dataclass(frozen=True)
+class OwnModel:
+    function: Function | None = None
+    folder: Name = "."
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Config:
+    task: str = "survival"
+    seed: Seed = 0
+    strategy: Name = "auto"
+    cpu_devices: Size | None = None
+    training: Training = Training()
+
+
+@dataclass(frozen=True)
+class SurvivalConfig(Config):
+    data: TableData = TableData()
+    model: DeepHitModel = DeepHitModel()
+    loss: Loss = Loss()
+    optimizer: Optimizer = Optimizer()
+
+
+@dataclass(frozen=True)
+class TfdsConfig(Config):
+    data: TfdsData = TfdsData()
+    model: OwnModel = OwnModel()
+
+
+TASKS: dict[str, type[SurvivalConfig | TfdsConfig]] = {
+    "survival": SurvivalConfig,
+    "tfds": TfdsConfig,
+}
+
+
+def read_config(
+    path: Path, overrides: Mapping[str, tuple[str, object]]
+) -> SurvivalConfig | TfdsConfig:
+    """`overrides` maps a dotted key to the flag that sets it and the flag's value."""
+    given = read_yaml(path)
+    task = given.get("task", "survival")
+    if not isinstance(task, str) or task not in TASKS:
+        raise InputError(
+            f'{path}: "task" must be one of {", ".join(TASKS)}; got {task!r}.'
+            + did_you_mean(task, TASKS)
+        )
+    # The file is checked alone first, so that a flag never hides a mistake in it.
+    given = dataclasses.asdict(build(TASKS[task], given, lambda key: f'{path}: "{key}"'))
+    for key, (flag, value) in overrides.items():
+        section, _, name = key.rpartition(".")
+        keys = given[section] if section else given
+        if name not in keys:
+            raise InputError(f'{flag} does not apply to {path}, whose task is "{task}".')
+        keys[name] = value
+    config = build(TASKS[task], given, lambda key: overrides[key][0])
+
+    # Absolute paths keep the resolved config usable from the run folder.
+    data_base = Path() if "data.path" in overrides else path.parent
+    if config.data.path not in (None, EXAMPLE_TABLE):
+        given["data"]["path"] = _absolute(given["data"]["path"], data_base)
+    if isinstance(config, TfdsConfig):
+        given["model"]["folder"] = _absolute(config.model.folder, path.parent)
+    return build(TASKS[task], given, str)
+
+
+def _absolute(path: str, base: Path) -> str:
+    return os.path.abspath(base / os.path.expanduser(path))

@@ -1,0 +1,75 @@
+"""Write survival curves for new rows, with the model of a run folder."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from tfdist.cli import _run_folder
+from tfdist.errors import InputError
+
+USAGE = "tfdist predict --run FOLDER --data FILE --out FILE.csv [flags]"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    for name, text in {
+        "run": "A folder that tfdist fit wrote.",
+        "data": "A CSV or TSV table with the run's feature columns, in any order.",
+        "out": "The CSV file to write or replace.",
+        "times": "Times to predict at, such as 12,24,60. Default: the end of each time bin.",
+        "decimal": '"." or ",", where the table does not show it.',
+    }.items():
+        flags.DEFINE_string(name, None, text, flag_values=values)
+
+
+def run(values: flags.FlagValues) -> dict[str, Any]:
+    for name in ("run", "data", "out"):
+        if not values[name].value:
+            raise InputError(f"--{name} is missing. Usage: {USAGE}")
+    folder, data, out = (Path(os.path.expanduser(p)) for p in (values.run, values.data, values.out))
+    if values.decimal not in (None, ".", ","):
+        raise InputError(f'--decimal is "{values.decimal}". It must be "." or ",".')
+    times = None if values.times is None else _parse_times(values.times)
+    manifest = _run_folder.read_manifest(folder)
+    if manifest["task"] != "survival":
+        raise InputError(
+            f"{folder} holds a model of your own, and tfdist predict reads only survival tables. "
+            f'In Python, pass keras.saving.load_model("{folder / _run_folder.MODEL}") and your '
+            "inputs to tfdist.predict."
+        )
+    _check_destination(out, inputs=[data, *(folder / name for name in _run_folder.FILES)])
+
+    from tfdist.cli import _survival_task
+
+    predictions = _survival_task.predict(folder, manifest, data, times, values.decimal)
+    with _run_folder.staged(out.parent) as staging:
+        predictions.to_csv(staging / out.name, index=False, float_format="%.6f", compression=None)
+    return {"rows": len(predictions), "columns": list(predictions.columns), "out": str(out)}
+
+
+def describe(result: dict[str, Any]) -> str:
+    return f"Wrote predictions for {result['rows']:,} rows to {result['out']}"
+
+
+def _parse_times(text: str) -> list[float]:
+    try:
+        times = sorted({float(part) for part in text.split(",")})
+        if all(0 <= time < math.inf for time in times):
+            return times
+    except ValueError:
+        pass
+    raise InputError(f'--times is "{text}". It must list times of 0 or more, such as 6,12.5,60.')
+
+
+def _check_destination(out: Path, inputs: list[Path]) -> None:
+    if out.exists() and not out.is_file():
+        raise InputError(f"--out {out} is not a file. Name one, such as predictions.csv.")
+    if out.resolve() in (path.resolve() for path in inputs):
+        raise InputError(f"--out {out} would overwrite an input. Name another file.")
+    if out.suffix.lower() in (".xlsx", ".xls", ".parquet", ".json", ".tsv"):
+        raise InputError(f"--out {out} would hold comma-separated text. End its name in .csv.")
+    _run_folder.check_writable(out.parent)

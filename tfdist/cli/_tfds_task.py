@@ -1,0 +1,163 @@
+"""Train a user's own model on a TensorFlow Datasets data set."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tfdist
+from tfdist.cli import _run_folder, _training
+from tfdist.cli._config import OwnModel, TfdsConfig, TfdsData
+from tfdist.errors import InputError, did_you_mean
+
+SHUFFLE_ROWS = 10_000
+
+
+def train(config: TfdsConfig) -> _run_folder.Trained:
+    data = config.data
+    if config.model.function is None:
+        raise InputError('The config needs model.function, written "module:function".')
+    if data.path is None and data.name is None:
+        raise InputError("The config needs data.name, or data.path for a prepared TFDS folder.")
+    _training.start(config)
+    build_model = _import_function(config.model.function, config.model.folder)
+    builder = _open(data)
+    keys = _inputs_and_target(data, builder.info)
+    batch_size = config.training.batch_size
+
+    train_rows = _rows(builder, data.train_split, keys).shuffle(SHUFFLE_ROWS, seed=config.seed)
+    test = _rows(builder, data.test_split, keys).batch(batch_size)
+    validation = None
+    if data.validation_split:
+        validation = _rows(builder, data.validation_split, keys).batch(batch_size)
+    model = _call(build_model, builder.info, config.model)
+    facts = _training.fit(
+        config, model, train_rows.batch(batch_size), validation_data=validation, shuffle=False
+    )
+    scores = tfdist.evaluate(model, test, verbose=0, return_dict=True, strategy=config.strategy)
+    scalars = {
+        name: _json_number(score)
+        for name, score in scores.items()
+        if not getattr(score, "shape", ())
+    }
+    return _run_folder.Trained(model, metrics={"test": scalars, **facts}, manifest={})
+
+
+def _json_number(score: Any) -> float | None:
+    return float(score) if math.isfinite(score) else None
+
+
+def _open(data: TfdsData) -> Any:
+    import tensorflow_datasets as tfds
+
+    # TFDS otherwise asks Google Cloud Storage about a data set even when it is on disk, which
+    # stalls without a network. It has no public switch for this.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    if data.path is not None:
+        if not Path(data.path, "dataset_info.json").is_file():
+            raise InputError(
+                f"{data.path} has no dataset_info.json. Pass the folder of one version of a "
+                "prepared TFDS data set, such as ~/tensorflow_datasets/mnist/3.0.1."
+            )
+        return tfds.builder_from_directory(data.path)
+    try:
+        builder = tfds.builder(data.name, try_gcs=False)
+    except (tfds.core.registered.DatasetNotFoundError, ValueError, TypeError):
+        nearest = did_you_mean(data.name, tfds.list_builders(with_community_datasets=False))
+        raise InputError(f'TFDS has no data set "{data.name}".{nearest} Check data.name.') from None
+    if not builder.is_prepared():
+        if not data.download:
+            raise InputError(
+                f'"{data.name}" is not prepared in {builder.data_dir}. Pass --download, '
+                "or --data with the folder of a prepared data set."
+            )
+        try:
+            builder.download_and_prepare(
+                download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+            )
+        except Exception as error:  # Each data set runs its own code, with its own errors.
+            raise InputError(f'TFDS could not prepare "{data.name}": {error}') from error
+    return builder
+
+
+def _inputs_and_target(data: TfdsData, info: Any) -> tuple[Any, Any]:
+    available = list(info.features)
+    for name in (data.inputs, data.target):
+        if name is not None and name not in available:
+            raise InputError(
+                f'"{info.name}" has no feature "{name}".{did_you_mean(name, available)} '
+                f"Its features are: {', '.join(available)}."
+            )
+    usual = info.supervised_keys or (None, None)
+    inputs, target = data.inputs or usual[0], data.target or usual[1]
+    if inputs is None or target is None:
+        raise InputError(
+            f'"{info.name}" does not say which feature is the target. Set data.inputs and '
+            f"data.target in the config. Its features are: {', '.join(available)}."
+        )
+    return inputs, target
+
+
+def _rows(builder: Any, split: str, keys: tuple[Any, Any]) -> Any:
+    import keras
+
+    try:
+        examples = builder.as_dataset(split=split)
+    except (AssertionError, KeyError, ValueError) as error:
+        raise InputError(
+            f'Cannot read the split "{split}" of "{builder.name}", whose splits are '
+            f"{', '.join(builder.info.splits)}: {error}"
+        ) from None
+    return examples.map(lambda example: keras.tree.map_structure(example.__getitem__, keys))
+
+
+def _import_function(reference: str, folder: str) -> Callable[..., Any]:
+    module_name, _, name = reference.partition(":")
+    # Left on the path, since the module may import its neighbours as late as when it is called.
+    sys.path[:0] = [place for place in (folder, os.getcwd()) if place not in sys.path]
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if f"{module_name}.".startswith(f"{missing}."):
+            raise InputError(
+                f'model.function: there is no module "{module_name}" in {folder}, in the working '
+                "directory or among the installed packages."
+            ) from None
+        raise _failure(f"Importing {module_name}", error, module_name) from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        nearest = did_you_mean(
+            name, (key for key, value in vars(module).items() if callable(value))
+        )
+        raise InputError(f'model.function: {module_name} has no function "{name}".{nearest}')
+    return function
+
+
+def _call(build_model: Callable[..., Any], info: Any, spec: OwnModel) -> Any:
+    import keras
+
+    try:
+        model = build_model(info, **spec.arguments)
+    except Exception as error:
+        raise _failure(f"{spec.function}(info, ...)", error, build_model.__module__) from error
+    if not isinstance(model, keras.Model) or not model.compiled:
+        got = "one that is not compiled" if isinstance(model, keras.Model) else type(model).__name__
+        raise InputError(f"{spec.function} must return a compiled Keras model; it returned {got}.")
+    return model
+
+
+def _failure(action: str, error: Exception, module_name: str) -> InputError:
+    """One message in place of a traceback, with the last line reached in the user's module."""
+    places = [
+        f" at {frame.f_code.co_filename}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == module_name
+    ]
+    return InputError(f"{action} failed{''.join(places[-1:])}: {type(error).__name__}: {error}")

@@ -1,0 +1,51 @@
+"""The steps of a training run that every task shares."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tfdist
+from tfdist.cli._config import Config
+from tfdist.errors import TfdistError
+
+
+def start(config: Config) -> None:
+    """Call before anything imports Keras: devices cannot be arranged afterwards."""
+    tfdist.setup(cpu_devices=config.cpu_devices)
+    import keras
+
+    keras.utils.set_random_seed(config.seed)
+
+
+def fit(
+    config: Config, model: Any, x: Any, y: Any = None, *, validation_data: Any, **arguments: Any
+) -> dict[str, Any]:
+    """Train, and return the facts of the run that belong beside its scores."""
+    import keras
+
+    callbacks = [keras.callbacks.TerminateOnNaN()]
+    patience = config.training.patience
+    if patience is not None and validation_data is not None:
+        callbacks.append(
+            keras.callbacks.EarlyStopping(patience=patience, restore_best_weights=True)
+        )
+    history = tfdist.fit(
+        model,
+        x,
+        y,
+        validation_data=validation_data,
+        epochs=config.training.epochs,
+        callbacks=callbacks,
+        verbose=1,
+        strategy=config.strategy,
+        seed=config.seed,
+        **arguments,
+    )
+    losses = history.history["loss"]
+    if not math.isfinite(losses[-1]):
+        raise TfdistError(
+            f"The loss became {losses[-1]} in epoch {len(losses)}, so nothing was saved. "
+            "Lower the learning rate; for DeepHit, also keep loss.sigma at 0.05 or more."
+        )
+    return {"epochs": len(losses), "plan": str(history.plan)}
