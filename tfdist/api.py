@@ -109,7 +109,8 @@ def fit(
         resume_from=resume_from is not None,
         time_limit=time_limit is not None,
     )
-    arguments.check_counts(0, epochs=epochs, initial_epoch=initial_epoch, seed=seed)
+    arguments.check_counts(0, optional=False, epochs=epochs, initial_epoch=initial_epoch)
+    arguments.check_counts(0, seed=seed)
     arguments.check_counts(1, batch_size=batch_size, validation_batch_size=validation_batch_size)
     arguments.check_counts(1, steps_per_epoch=steps_per_epoch, validation_steps=validation_steps)
     arguments.check_choice("shuffle", shuffle, True, False, None, "batch")

@@ -12,6 +12,12 @@ ENGINES = {
 }
 
 
-@pytest.fixture(params=ENGINES)
+@pytest.hookimpl(trylast=True)  # so that a case's engines run in a row and share its oracle
+def pytest_generate_tests(metafunc):
+    if "engine" in metafunc.fixturenames:
+        metafunc.parametrize("engine", ENGINES, indirect=True)
+
+
+@pytest.fixture
 def engine(request):
     return ENGINES[request.param]()

@@ -61,7 +61,7 @@ class Case:
             batches = [np.random.default_rng(1).permutation(part) for part in batches]
 
         def take(part):
-            return keras.tree.map_structure(lambda array: array[part], self.data)
+            return keras.tree.map_structure(lambda array: _for_keras(array[part]), self.data)
 
         if not self.batch_rows:
             return dict(
@@ -89,6 +89,10 @@ def assert_parity(case, engine):
     assert distances[worst] <= ROUNDING or distances[worst] <= 10 * max(
         case.stock_noise.values()
     ), f"{worst} is {distances[worst]:.2g} from stock Keras"
+
+
+def _for_keras(array):
+    return tf.constant(array) if array.dtype.kind == "U" else array  # it takes no NumPy text
 
 
 def _distance(found, expected):

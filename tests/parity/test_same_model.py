@@ -19,7 +19,7 @@ WEIGHTS = RANDOM.uniform(0, 2, 40).astype("float32")
 CLASSES = RANDOM.integers(0, 3, 40)
 TOKENS = RANDOM.integers(1, 12, (37, 6)) * (np.arange(6) < RANDOM.integers(1, 7, (37, 1)))
 TAGS = RANDOM.integers(0, 3, (37, 6))
-COLOURS = RANDOM.choice(["red", "green", "blue", "unseen"], (40, 1)).astype(object)
+COLOURS = RANDOM.choice(["red", "green", "blue", "unseen"], (40, 1))
 SURVIVAL = np.column_stack([RANDOM.integers(0, 4, 37), RANDOM.integers(0, 3, 37)])
 IMAGES = RANDOM.normal(size=(37, 6, 6, 2)).astype("float32")
 SPARSE = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -87,7 +87,8 @@ CASES = {
     ),
     "masks and sparse gradients": Case(models.tagger, (TOKENS, TAGS)),
     "masks through a recurrent layer": Case(
-        lambda: models.tagger("sgd", lambda: [layers.GRU(3, return_sequences=True)]), (TOKENS, TAGS)
+        lambda: models.tagger("sgd", lambda: [layers.LSTM(3, return_sequences=True)]),
+        (TOKENS, TAGS),
     ),
     # Terms of the loss
     "regularizers and add_loss": Case(
@@ -133,6 +134,9 @@ CASES = {
         models.string_lookup, ({"colour": COLOURS, "size": X[:, :1]}, Y)
     ),
     "mixed_float16": Case(lambda: models.with_policy("mixed_float16", "sgd"), UNEVEN),
+    "mixed_float16 where only the sum of the gradients overflows": Case(
+        lambda: models.with_policy("mixed_float16", "sgd"), (X + 1, Y * 0 + 3)
+    ),
     "mixed_bfloat16": Case(lambda: models.with_policy("mixed_bfloat16", "sgd"), UNEVEN),
     # With jit_compile=True each device's part is compiled by XLA, as it is by default on GPUs
     "XLA with masks and sparse gradients": Case(

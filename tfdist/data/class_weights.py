@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from tfdist.data.batch import Batch
-from tfdist.data.convert import is_text, text_error
 from tfdist.errors import InputError, did_you_mean
 
 
@@ -58,8 +57,6 @@ def _weights_for(y: Any, class_weight: Any) -> Any:
 def _row_weights(y: np.ndarray, class_weight: Any) -> np.ndarray:
     if class_weight is None:
         return np.ones(y.shape[0], keras.config.floatx())
-    if is_text(y):
-        raise text_error(y, "y")
     try:
         by_class = {int(label): float(weight) for label, weight in class_weight.items()}
     except (AttributeError, TypeError, ValueError) as error:

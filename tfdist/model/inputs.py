@@ -49,6 +49,12 @@ def unbatched_ranks(model: keras.Model) -> tuple[int, ...]:
     return () if any(shape[-1] == 1 for shape in shapes) else tuple(map(len, shapes))
 
 
+def refuse_text_for_numbers(declared: dict[str, Any], x: Any, prefix: str) -> None:
+    for name, array, tensor in paired_inputs(declared, x):
+        if is_text(array) and tensor.dtype != "string":
+            raise text_error(array, prefix + name)
+
+
 def explain_mismatch(model: keras.Model, batch: Batch, prefix: str) -> InputError | None:
     """The likely cause, once the model has refused a batch. Keras alone decides what it accepts."""
     declared = declared_inputs(model)
@@ -73,9 +79,8 @@ def explain_mismatch(model: keras.Model, batch: Batch, prefix: str) -> InputErro
                 f'"{tensor.name}" takes rows of shape {tuple(tensor.shape[1:])}. Pass the '
                 "features that the model was built for, or build it for these."
             )
-    text_inputs = {name for name, _, tensor in pairs if tensor.dtype == "string"}
-    for name, array in reversed(list(batch.named_arrays())):  # text targets are the surer culprit
-        if is_text(array) and name not in text_inputs:
+    for name, array in () if declared else named_leaves("x", batch.x):
+        if is_text(array):
             return text_error(array, prefix + name)
     return None
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import keras
 
-from tfdist.data.batch import Batch
+from tfdist.data.batch import Batch, named_leaves
 from tfdist.data.class_weights import is_per_output, with_class_weights
+from tfdist.data.convert import is_text, text_error
 from tfdist.data.source import Reading
 from tfdist.errors import InputError
 from tfdist.model.calls import Mode
-from tfdist.model.inputs import symbolic, unbatched_ranks
+from tfdist.model.inputs import declared_inputs, refuse_text_for_numbers, symbolic, unbatched_ranks
 from tfdist.model.outputs import Outputs, reads_own_targets
 from tfdist.model.ranges import Ranges
 
@@ -28,6 +29,7 @@ def reading_for(
 ) -> Reading:
     """`options` are the other fields of `Reading`."""
     outputs, ranges = Outputs(model, symbolic(model, "output")), Ranges(model)
+    inputs = declared_inputs(model)
     keras_reads_targets = mode != "predict" and not reads_own_targets(model)
 
     def prepare(batch: Batch) -> Batch:
@@ -39,7 +41,11 @@ def reading_for(
                     f"The model has a loss, but the {prefix}data has no targets. Pass y, or data "
                     "that yields (x, y); for `tfds.load`, that is as_supervised=True."
                 )
+            for name, targets in named_leaves("y", batch.y):
+                if is_text(targets):
+                    raise text_error(targets, prefix + name)
             batch = outputs.align(batch, prefix)
+        refuse_text_for_numbers(inputs, batch.x, prefix)
         ranges.check(batch, prefix)
         if class_weight is None:
             return batch

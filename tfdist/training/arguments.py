@@ -35,11 +35,11 @@ def check_model(model: Any, function: str) -> None:
             )
 
 
-def check_counts(minimum: int, **counts: Any) -> None:
-    """Each count is a whole number of at least `minimum`, or None."""
+def check_counts(minimum: int, optional: bool = True, **counts: Any) -> None:
+    """Each count is a whole number of at least `minimum`; an optional one may be None."""
     for name, count in counts.items():
         whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
-        if count is not None and not (whole and count >= minimum):
+        if not (whole and count >= minimum) and not (optional and count is None):
             raise InputError(f"{name} is {count!r}. Pass a whole number of at least {minimum}.")
 
 
@@ -52,7 +52,7 @@ def check_validation(split: Any, frequency: Any) -> None:
     if split and not (isinstance(split, numbers.Real) and 0 < float(split) < 1):
         raise InputError(f"validation_split is {split!r}. Pass a fraction between 0 and 1.")
     if not isinstance(frequency, Collection) or isinstance(frequency, str):
-        check_counts(1, validation_freq=frequency or 0)
+        check_counts(1, optional=False, validation_freq=frequency)
 
 
 def refuse_unreleased(**given: bool) -> None:

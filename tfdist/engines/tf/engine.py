@@ -13,11 +13,11 @@ import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
 from tfdist.engines.base import Step
-from tfdist.engines.tf.mirrored import Replicas, choose_replicas, outside_any_scope
+from tfdist.engines.tf.mirrored import Replicas, choose_replicas, is_from_scope, outside_any_scope
 from tfdist.engines.tf.programs import Specs, batch_specs
 from tfdist.engines.tf.split_step import SplitStep
 from tfdist.engines.tf.steps import CompiledStep, EagerStep
-from tfdist.engines.tf.survey import Survey, survey_step
+from tfdist.engines.tf.survey import Survey, build_in_scope, survey_step
 from tfdist.errors import warn
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.batch_norm import batch_norm_layers
@@ -64,6 +64,9 @@ class TensorFlowEngine:
     def prepare(self, mode: Mode, example: Batch, prefix: str) -> Step:
         step: Step
         if self._model.run_eagerly or tf.config.functions_run_eagerly():
+            if is_from_scope(self._model):
+                build_in_scope(self._model, mode, example, batch_specs(Block(self.place(example))))
+                _build_optimizer(self._model, mode)
             eager = "the model runs eagerly"
             traits = StepTraits(split_obstacle=eager, xla_obstacle=eager)
             step = EagerStep(self._model, mode, self._tune(traits), example, prefix)
@@ -105,12 +108,11 @@ class TensorFlowEngine:
 
     def _survey(self, mode: Mode, example: Batch, specs: Specs, prefix: str) -> Survey:
         model = self._model
-        # Variables made now must be of the kind that `model.fit` would make.
-        with model.distribute_strategy.scope():
-            survey = survey_step(model, mode, example, list(specs), prefix, bool(self._replicas))
-            trains = mode == "train" and not has_own_step(model, mode) and model.trainable_weights
-            if trains and not model.optimizer.built:
-                model.optimizer.build(model.trainable_weights)
+        if is_from_scope(model):
+            build_in_scope(model, mode, example, specs)
+        with outside_any_scope():
+            survey = survey_step(model, mode, example, specs, prefix, bool(self._replicas))
+        _build_optimizer(model, mode)
         return survey
 
     def _compile(
@@ -161,7 +163,7 @@ class TensorFlowEngine:
             home=self._hardware.first_device,
             rules=rules,
             spare_seed=spare_seed,
-            without_gradient=survey.without_gradient,
+            gradient_dtypes=survey.gradient_dtypes,
         )
 
     def _tune(self, traits: StepTraits) -> Plan:
@@ -182,6 +184,13 @@ class TensorFlowEngine:
                 f"{traits.split_obstacle}. The result is that of stock Keras; pass "
                 'strategy="single" to choose this yourself.'
             )
+
+
+def _build_optimizer(model: keras.Model, mode: Mode) -> None:
+    trains = mode == "train" and not has_own_step(model, mode) and model.trainable_weights
+    if trains and not model.optimizer.built:
+        with model.distribute_strategy.scope():
+            model.optimizer.build(model.trainable_weights)
 
 
 def _xla_obstacle(model: keras.Model, layers: list[keras.Layer]) -> str | None:

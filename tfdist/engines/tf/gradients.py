@@ -8,32 +8,45 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist.engines.tf.mirrored import Replicas
+from tfdist.hardware.description import is_cpu
+
+# The ops in which a weight's gradient is added up over the rows.
+_ROW_SUMS = {"MatMul", "BatchMatMulV2", "Einsum", "Sum", "BiasAddGrad", "Conv2DBackpropFilter"}
 
 
 def sum_gradients(
     replicas: Replicas,
     per_replica: Sequence[Sequence[Any]],
     shapes: Sequence[tf.TensorShape],
+    dtypes: Sequence[tf.DType | None],
     device: str,
 ) -> list[Any]:
-    """Dense gradients travel as one flat buffer a dtype; sparse ones as the rows they touch."""
+    """Dense gradients travel as one flat buffer a dtype; sparse ones as the rows they touch.
+
+    `dtypes` are those in which one device computes each gradient, and None where it has none: an
+    XLA pass gives zeros there, and weight decay would then move what Keras leaves alone.
+    """
     summed: list[Any] = [None] * len(shapes)
     dense: dict[tf.DType, list[int]] = {}
     for index, gradient in enumerate(per_replica[0]):
-        if isinstance(gradient, tf.Tensor):
+        if isinstance(gradient, tf.Tensor) and dtypes[index] is not None:
             dense.setdefault(gradient.dtype, []).append(index)
-        elif gradient is not None:
+        elif dtypes[index] is not None:
             summed[index] = add_gradients([gradients[index] for gradients in per_replica])
 
-    for indices in dense.values():
+    for dtype, indices in dense.items():
 
         def flatten(replica: int, indices: list[int] = indices) -> tf.Tensor:
-            return tf.concat([tf.reshape(per_replica[replica][i], [-1]) for i in indices], axis=0)
+            gradients = [per_replica[replica][index] for index in indices]
+            if is_cpu(device):
+                gradients = list(map(_unrounded, gradients))
+            return tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], axis=0)
 
         sizes = [shapes[index].num_elements() for index in indices]
         pieces = tf.split(replicas.sum(flatten, device), sizes)
         for index, piece in zip(indices, pieces, strict=True):
-            summed[index] = tf.reshape(piece, shapes[index])
+            # In float16 the sum must overflow where one device's does, or the loss scale drifts.
+            summed[index] = tf.reshape(tf.cast(tf.cast(piece, dtypes[index]), dtype), shapes[index])
     return summed
 
 
@@ -50,3 +63,21 @@ def add_gradients(gradients: Sequence[Any]) -> Any:
         tf.concat([tf.cast(gradient.indices, tf.int64) for gradient in present], axis=0),
         present[0].dense_shape,
     )
+
+
+def _unrounded(gradient: tf.Tensor) -> tf.Tensor:
+    """A float16 gradient with its sum over rows left in float32.
+
+    One device rounds that sum once; replicas would each round their part. A CPU adds in float32
+    anyway, so this is free there. A GPU would lose its tensor cores, and rounds each part.
+    """
+    if gradient.op.type != "Cast" or gradient.op.inputs[0].dtype != tf.float16:
+        return gradient
+    op = gradient.op.inputs[0].op
+    while op.type == "Reshape":  # the caller flattens anyway
+        op = op.inputs[0].op
+    if op.type not in _ROW_SUMS:
+        return gradient
+    inputs = [tf.cast(x, gradient.dtype) if x.dtype.is_floating else x for x in op.inputs]
+    attributes = {**op.node_def.attr, "T": gradient.op.node_def.attr["DstT"]}
+    return op.graph.create_op(op.type, inputs, attrs=attributes).outputs[0]

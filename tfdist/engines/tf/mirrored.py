@@ -60,17 +60,27 @@ class Replicas:
 def choose_replicas(
     model: keras.Model, hardware: Hardware, requested: Any
 ) -> tuple[Plan, Replicas | None]:
+    with outside_any_scope():
+        own = model.distribute_strategy
+    if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not own:
+        raise InputError(
+            "This call is in a strategy's scope, but the model was not built in that scope. Move "
+            "the call outside the `with strategy.scope():` block, and pass `strategy=strategy`."
+        )
     if isinstance(requested, tf.distribute.Strategy):
         return _adopt(requested, hardware, f"a {type(requested).__name__} was passed")
     if not isinstance(requested, str):
         raise InputError(
             f'strategy is {requested!r}. Pass a name such as "auto", or a tf.distribute.Strategy.'
         )
-    own = model.distribute_strategy
-    if requested in ("auto", "mirrored") and not _is_default(own):
+    if requested in ("auto", "mirrored") and is_from_scope(model):
         return _adopt(own, hardware, f"the model is in the scope of a {type(own).__name__}")
     plan = choose_strategy(hardware, requested)
     return plan, Replicas(_mirrored(plan.devices)) if plan.replicas > 1 else None
+
+
+def is_from_scope(model: keras.Model) -> bool:
+    return not _is_default(model.distribute_strategy)
 
 
 @contextmanager

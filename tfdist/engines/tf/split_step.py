@@ -34,9 +34,7 @@ class SplitStep:
     home: str
     rules: SplitRules
     spare_seed: keras.Variable
-    # By position in `trainable_weights`. A compiled pass gives zeros for a weight that only feeds
-    # an output with no loss, and weight decay would then move what Keras leaves alone.
-    without_gradient: frozenset[int]
+    gradient_dtypes: tuple[tf.DType | None, ...]
 
     def __call__(self, model: keras.Model, batch: Batch, xla: bool) -> Any:
         pure, training = PureModel(model, self.spare_seed), self.mode == "train"
@@ -114,11 +112,9 @@ class SplitStep:
         )
         # `at_home` is for what the loss takes from the weights directly, such as regularizers.
         at_home, *per_replica = tf.nest.pack_sequence_as(sources, flat)
-        summed = sum_gradients(self.replicas, per_replica, [w.shape for w in weights], self.home)
-        gradients = [
-            None if index in self.without_gradient else add_gradients(pair)
-            for index, pair in enumerate(zip(summed, at_home, strict=True))
-        ]
+        shapes = [weight.shape for weight in weights]
+        summed = sum_gradients(self.replicas, per_replica, shapes, self.gradient_dtypes, self.home)
+        gradients = [add_gradients(pair) for pair in zip(summed, at_home, strict=True)]
 
         def apply(gradients: list[Any]) -> None:
             optimizer.apply_gradients(zip(gradients, weights, strict=True))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,8 @@ DATA_ERRORS = (ValueError, TypeError, LookupError, tf.errors.OpError)
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _UNSEEDED_OPS = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
 _UNSEEDED_OPS |= {"RandomShuffle", "RandomGamma", "RandomPoissonV2", "Multinomial"}
-_CONVOLUTION_OPS = ("Conv", "DepthwiseConv")
+_CONVOLUTION_OP = re.compile(r"(Depthwise)?Conv(\d|$)")
+_STRING = tf.string.as_datatype_enum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +33,12 @@ class Survey:
     has_text: bool = False
     has_ragged_or_sparse: bool = False
     has_weights_in_custom_gradient: bool = False
-    without_gradient: frozenset[int] = frozenset()
+    # For each trainable weight, the dtype in which its gradient is computed; None if it has none.
+    gradient_dtypes: tuple[tf.DType | None, ...] = ()
 
     @property
     def has_convolutions(self) -> bool:
-        return any(op_type.startswith(_CONVOLUTION_OPS) for op_type in self.op_types)
+        return any(_CONVOLUTION_OP.match(op_type) for op_type in self.op_types)
 
     @property
     def has_outside_effects(self) -> bool:
@@ -62,7 +66,7 @@ def survey_step(
     """`specs` describes the flattened example. Creates variables, and changes none."""
     failures: list[Exception] = []
     outputs: list[Any] = []
-    without_gradient: set[int] = set()
+    gradient_dtypes: list[tf.DType | None] = []
 
     def trace(leaves: list[Any]) -> None:
         batch = tf.nest.pack_sequence_as(example, leaves)
@@ -75,12 +79,12 @@ def survey_step(
             if mode != "predict":
                 loss = _score(model, batch, predictions, mode == "train", prefix)
                 if gradients and mode == "train":
-                    without_gradient.update(_unreached(loss, model.trainable_weights))
+                    gradient_dtypes[:] = _gradient_dtypes(loss, model.trainable_weights)
         except Exception as error:
             # Raised once the trace has ended, or variables made so far would never get values.
             failures.append(error)
 
-    graph = tf.function(trace, autograph=False).get_concrete_function(specs).graph
+    graph = _graph_of(trace, specs)
     nodes = list(_all_nodes(graph))
     if any(node.op == "Cast" and node.attr["SrcT"].type == _STRING for node in nodes):
         failures.append(ValueError("text is used as a number"))  # would fail only once it ran
@@ -95,11 +99,34 @@ def survey_step(
             for value in [*example.arrays(), *outputs]
         ),
         has_weights_in_custom_gradient=any(map(_wraps_weights, graph.get_operations())),
-        without_gradient=frozenset(without_gradient),
+        gradient_dtypes=tuple(gradient_dtypes),
     )
 
 
-_STRING = tf.string.as_datatype_enum
+def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Any) -> None:
+    """Make the variables that a model from a strategy's scope lacks, as distributed ones.
+
+    Whatever fails here fails again in the survey, which explains it.
+    """
+    strategy = model.distribute_strategy
+
+    def score(leaves: list[Any]) -> None:
+        batch = tf.nest.pack_sequence_as(example, leaves)
+        with suppress(Exception):
+            predictions = call_model(model, batch.x, mode == "train")
+            if mode != "predict":
+                _score(model, batch, predictions, mode == "train", prefix="")
+
+    def run_own_step(leaves: list[Any]) -> None:
+        with suppress(Exception):
+            strategy.run(lambda: keras_step(model, mode, tf.nest.pack_sequence_as(example, leaves)))
+
+    with strategy.scope():
+        # A trace cannot make distributed variables; these scopes put that off until they end.
+        with keras.StatelessScope(), keras.SymbolicScope():
+            _graph_of(score, specs)
+        if has_own_step(model, mode):
+            _graph_of(run_own_step, specs)  # only the step knows what its optimizers are for
 
 
 def refusal(model: keras.Model, example: Batch, prefix: str, error: Exception) -> Exception:
@@ -124,10 +151,20 @@ def _score(model: keras.Model, batch: Batch, predictions: Any, training: bool, p
     return loss
 
 
-def _unreached(loss: tf.Tensor, weights: list[keras.Variable]) -> list[int]:
-    handles = [getattr(weight.value, "values", [weight.value])[0] for weight in weights]
-    gradients = tf.gradients(loss, handles) if handles else []
-    return [index for index, gradient in enumerate(gradients) if gradient is None]
+def _gradient_dtypes(loss: tf.Tensor, weights: list[keras.Variable]) -> list[tf.DType | None]:
+    def computed_in(gradient: Any) -> tf.DType | None:
+        if not isinstance(gradient, tf.Tensor):
+            return None if gradient is None else gradient.dtype
+        terms = gradient.op.inputs if gradient.op.type == "AddN" else [gradient]
+        return next((t.op.inputs[0].dtype for t in terms if t.op.type == "Cast"), gradient.dtype)
+
+    # Outside its scope, a distributed variable is read from its first copy.
+    variables = [getattr(weight.value, "values", [weight.value])[0] for weight in weights]
+    return list(map(computed_in, tf.gradients(loss, variables))) if variables else []
+
+
+def _graph_of(function: Callable[[list[Any]], None], specs: Any) -> tf.Graph:
+    return tf.function(function, autograph=False).get_concrete_function(list(specs)).graph
 
 
 def _all_nodes(graph: tf.Graph) -> Iterator[Any]:

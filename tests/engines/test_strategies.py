@@ -1,0 +1,201 @@
+"""Strategy objects, scopes, and models whose batch cannot be split."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import tfdist
+from tests.support import (
+    FEATURES,
+    assert_same_logs,
+    assert_same_weights,
+    mirrored,
+    quick_mlp,
+    regression,
+    two_output_model,
+    two_targets,
+)
+
+X, Y = regression(40)
+QUIET = {"batch_size": 8, "shuffle": False, "verbose": 0}
+
+
+def test_auto_uses_every_device():
+    plan = tfdist.fit(quick_mlp(), X, Y, **QUIET).plan
+    assert (plan.strategy, plan.devices) == ("mirrored", ("CPU:0", "CPU:1", "CPU:2"))
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        lambda: tf.distribute.OneDeviceStrategy("CPU:1"),
+        lambda: tf.distribute.MirroredStrategy(["CPU:2", "CPU:1"]),
+    ],
+    ids=["one device", "two devices without the model's"],
+)
+def test_a_strategy_object_runs_the_model_on_its_devices(strategy):
+    seen, strategy = set(), strategy()
+
+    def note_device(x):
+        if tf.inside_function() and tf.distribute.has_strategy():
+            seen.add(tf.DeviceSpec.from_string(tf.identity(x).device).device_index)
+        return x
+
+    stock, ours = quick_mlp(), quick_mlp(layers.Lambda(note_device))
+    stock.fit(X, Y, **QUIET)
+    plan = tfdist.fit(ours, X, Y, strategy=strategy, **QUIET).plan
+    assert {f"CPU:{index}" for index in seen} == set(plan.devices)
+    assert "CPU:0" not in plan.devices
+    assert_same_weights(ours, stock)
+
+
+def test_a_strategy_over_devices_that_do_not_exist_is_refused():
+    with pytest.raises(tfdist.TfdistError, match="uses CPU:3"):
+        tfdist.fit(quick_mlp(), X, Y, strategy=mirrored(4))
+
+
+def adamw():
+    return keras.optimizers.AdamW(0.01, global_clipnorm=0.1, use_ema=True)
+
+
+def accumulating():
+    inner = keras.optimizers.SGD(0.05, gradient_accumulation_steps=2)
+    return keras.optimizers.LossScaleOptimizer(inner)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "call_in_scope", "strategy"),
+    [
+        (adamw, False, "auto"),
+        (adamw, True, "auto"),
+        (accumulating, False, "auto"),
+        (adamw, False, "single"),
+    ],
+)
+def test_a_model_built_in_the_users_scope_trains_the_same(optimizer, call_in_scope, strategy):
+    def build():
+        return two_output_model(optimizer(), metrics=[["mae"], ["AUC"]])
+
+    users = mirrored(2)
+    arguments = {"epochs": 2, "validation_split": 0.18, **QUIET}  # leaves a last batch of one row
+    stock = build()
+    expected = stock.fit(*two_targets(41), **arguments)
+    with users.scope():
+        ours = build()
+    with users.scope() if call_in_scope else contextlib.nullcontext():
+        found = tfdist.fit(ours, *two_targets(41), strategy=strategy, **arguments)
+
+    assert found.plan.replicas == (2 if strategy == "auto" else 1)
+    assert_same_logs(found.history, expected.history)
+    assert_same_weights(ours, stock)
+    for weight in ours.weights:
+        np.testing.assert_array_equal(*users.experimental_local_results(weight.value))
+
+
+def test_keras_goes_on_with_a_model_built_in_a_scope():
+    with mirrored(2).scope():
+        model = quick_mlp(
+            layers.BatchNormalization(), layers.Dropout(0.1), optimizer="adam", metrics=["mae"]
+        )
+    tfdist.fit(model, X, Y, **QUIET)
+    model.fit(X, Y, **QUIET)
+    assert model.optimizer.iterations.numpy() == 10
+
+
+def test_a_model_from_no_scope_cannot_be_trained_inside_one():
+    model = quick_mlp()
+    with mirrored(2).scope(), pytest.raises(tfdist.TfdistError, match="outside the `with"):
+        tfdist.fit(model, X, Y, **QUIET)
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = ops.mean(ops.abs(self(x, training=True) - y))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"last": loss, "nested": {"twice": 2 * loss}}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "scoped"), [("single", False), ("mirrored", False), ("auto", True)]
+)
+def test_a_model_with_its_own_train_step_trains_with_a_warning(strategy, scoped):
+    def build():
+        keras.utils.set_random_seed(0)
+        model = OwnStep([keras.Input((FEATURES,)), layers.Dense(1)])
+        model.compile("adam")
+        return model
+
+    stock = build()
+    with mirrored(2).scope() if scoped else contextlib.nullcontext():
+        ours = build()
+    expected = stock.fit(X, Y, epochs=2, **QUIET)
+    with pytest.warns(tfdist.TfdistWarning, match="own train_step.*one device.*Not guaranteed"):
+        found = tfdist.fit(ours, X, Y, epochs=2, strategy=strategy, **QUIET)
+    assert found.plan.replicas == 1
+    assert_same_logs(found.history, expected.history)
+    assert_same_weights(ours, stock)
+
+
+class Contrast(layers.Layer):
+    def call(self, x):
+        self.add_loss(ops.mean(ops.logsumexp(x @ ops.transpose(x), axis=1)))
+        return x
+
+
+class RunningMaximum(layers.Layer):
+    def build(self, shape):
+        self.highest = self.add_weight(shape[1:], "zeros", trainable=False, name="highest")
+
+    def call(self, x):
+        self.highest.assign(ops.maximum(self.highest, ops.max(x, axis=0)))
+        return x
+
+
+class Recomputed(layers.Wrapper):
+    def call(self, x):
+        return keras.remat(self.layer)(x)
+
+
+def stateful_rnn():
+    keras.utils.set_random_seed(0)
+    recurrent = layers.SimpleRNN(1, stateful=True)
+    model = keras.Sequential(
+        [keras.Input((FEATURES,), 8), layers.Reshape((FEATURES, 1)), recurrent]
+    )
+    model.compile("sgd", "mse")
+    model.supports_jit = False
+    return model
+
+
+UNSPLITTABLE = {
+    "depends on other rows": lambda: quick_mlp(layers.Lambda(lambda x: x - ops.mean(x, axis=0))),
+    "couples the rows": lambda: quick_mlp(Contrast()),
+    'updates ".*highest"': lambda: quick_mlp(RunningMaximum()),
+    "fails on a part of a batch": lambda: quick_mlp(
+        layers.Lambda(lambda x: ops.reshape(x, (8, 8)))
+    ),
+    "stateful layer": stateful_rnn,
+    "custom gradient": lambda: quick_mlp(Recomputed(layers.Dense(3, kernel_initializer="ones"))),
+    "runs eagerly": lambda: quick_mlp(run_eagerly=True),
+}
+
+
+@pytest.mark.parametrize("cause", UNSPLITTABLE)
+def test_a_model_that_cannot_be_split_trains_whole_and_says_why(cause):
+    stock, ours = UNSPLITTABLE[cause](), UNSPLITTABLE[cause]()
+    stock.fit(X, Y, **QUIET)
+    with pytest.warns(tfdist.TfdistWarning, match=f"one device, not on 3.*{cause}"):
+        plan = tfdist.fit(ours, X, Y, **QUIET).plan
+    assert (plan.strategy, plan.replicas) == ("single", 1)
+    assert_same_weights(ours, stock)
+
+
+def test_dropout_does_not_hide_that_a_model_couples_its_rows():
+    with pytest.warns(tfdist.TfdistWarning, match="couples the rows"):
+        tfdist.fit(quick_mlp(layers.Dropout(0.5), Contrast()), X, Y, epochs=0, **QUIET)
