@@ -74,6 +74,19 @@ def test_backup_and_restore_resumes_an_interrupted_run(tmp_path):
     assert_same_weights(resumed, uninterrupted)
 
 
+def test_a_metrics_own_reset_runs_in_python_at_every_epoch():
+    class Counting(keras.metrics.MeanAbsoluteError):
+        resets = 0
+
+        def reset_state(self):
+            self.resets += 1
+            super().reset_state()
+
+    metric = Counting()
+    tfdist.fit(quick_mlp(metrics=[metric]), X, Y, epochs=3, verbose=0, strategy="single")
+    assert metric.resets == 3
+
+
 def test_predict_hands_each_batchs_outputs_to_a_callback_that_may_stop_it():
     class Stop(keras.callbacks.Callback):
         def on_predict_batch_end(self, batch, logs=None):

@@ -32,9 +32,9 @@ def test_in_a_terminal_the_line_is_redrawn_with_the_time_left_in_the_whole_run(c
     bar = progress.Progress(verbose=1, steps=100, epochs=3)
     bar.begin(0)
     now = 60.0  # compiling must not count against the rate
-    bar.advance(1, {"loss": 2.0})
+    bar.advance(1, {"loss": 2.0}, compiled=True)
     now = 109.0
-    bar.advance(50, {"loss": 1.0})
+    bar.advance(50, {"loss": 1.0}, compiled=False)
     assert capsys.readouterr().out.split("\r")[-1].rstrip() == (
         "Epoch 1/3 [==========          ] 50/100 - 1 steps/s - 4:10 left - loss: 1.0000"
     )

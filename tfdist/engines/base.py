@@ -20,6 +20,11 @@ class Step(Protocol):
     plan: Plan
     # Whether `run` takes blocks of several batches. If not, each block is one batch.
     loops: bool
+    # How many programs it has compiled so far.
+    compilations: int
+
+    def reset_metrics(self) -> None:
+        """`model.reset_metrics()`, by the quickest way."""
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
         """Run the block's batches `start` to `stop`, or up to the first whose loss is not finite.

@@ -43,15 +43,26 @@ def loss_tracker(model: keras.Model) -> keras.Metric | None:
     return keras.Model.metrics.fget(model)[0] if model.compiled else None
 
 
+def resets_as_keras_does(model: keras.Model) -> bool:
+    """Whether resetting the metrics runs none of the user's code, and only assigns variables."""
+    resets = [metric.reset_state for metric in _single_metrics(model)]
+    return all(reset.__module__.startswith("keras.") for reset in [model.reset_metrics, *resets])
+
+
 def results_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
     """What `Model.evaluate` returns without `return_dict`."""
-    names = [
-        part.name
+    names = [metric.name for metric in _single_metrics(model)]
+    results = [logs[name] for name in [*names, *sorted(logs.keys() - names)] if name in logs]
+    return results[0] if len(results) == 1 else results
+
+
+def _single_metrics(model: keras.Model) -> list[keras.Metric]:
+    """`model.metrics`, with the one that holds those given to `compile` opened up."""
+    return [
+        part
         for metric in model.metrics
         for part in (metric.metrics if metric.name == "compile_metrics" else [metric])
     ]
-    results = [logs[name] for name in [*names, *sorted(logs.keys() - names)] if name in logs]
-    return results[0] if len(results) == 1 else results
 
 
 def _training_argument(method: Any, training: bool) -> dict[str, bool]:

@@ -30,7 +30,7 @@ def train(
     events.on_train_begin()
     logs = None
     for epoch in range(restored_epoch(model) or initial_epoch, epochs):
-        model.reset_metrics()
+        training.step.reset_metrics()
         events.on_epoch_begin(epoch)
         progress.begin(epoch)
         epoch_logs = training.logs(epoch, progress)
@@ -87,7 +87,7 @@ def _test(
     runner.feed.rewind()
     model.stop_evaluating = False
     events.on_test_begin()
-    model.reset_metrics()
+    runner.step.reset_metrics()
     logs = runner.logs(0, progress)
     if runner.feed.exhausted:
         logs = {}  # metrics that saw no rows read 0, which would pass for the best loss yet

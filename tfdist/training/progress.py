@@ -21,19 +21,26 @@ class Progress:
         self._steps, self._epochs = steps, epochs
         self._epoch = self._done = self._drawn_width = 0
         self._drawn_at = 0.0
-        # Where the rate is measured from. The first step is left out, because it compiles.
-        self._since = (time.monotonic(), 0)
-        self._compiled = False
-        self._rate = 0.0
+        self._advanced_at = time.monotonic()
+        self._timed_steps, self._timed_seconds, self._rate = 0, 0.0, 0.0
+        # What validation and callbacks took after each epoch.
+        self._pauses: list[float] = []
 
-    def begin(self, epoch: int = 0) -> None:
-        self._epoch, self._done, self._since = epoch, 0, (time.monotonic(), 0)
+    def begin(self, epoch: int) -> None:
+        now = time.monotonic()
+        if self._done:
+            self._pauses = [*self._pauses[-1:], now - self._advanced_at]
+        self._epoch, self._advanced_at = epoch, now
+        self._done, self._timed_steps, self._timed_seconds = 0, 0, 0.0
 
-    def advance(self, done: int, logs: dict[str, Any]) -> None:
-        now, self._done = time.monotonic(), done
-        self._rate = (done - self._since[1]) / max(now - self._since[0], 1e-9)
-        if not self._compiled:
-            self._compiled, self._since = True, (now, done)
+    def advance(self, done: int, logs: dict[str, Any], compiled: bool) -> None:
+        """Steps that had to be `compiled` first say nothing of the rate, and are not timed."""
+        now = time.monotonic()
+        if not compiled:
+            self._timed_steps += done - self._done
+            self._timed_seconds += now - self._advanced_at
+            self._rate = self._timed_steps / max(self._timed_seconds, 1e-9)
+        self._done, self._advanced_at = done, now
         if self._live and now - self._drawn_at >= _REDRAW_SECONDS:
             self._drawn_at = now
             line = self._line(logs)
@@ -55,20 +62,23 @@ class Progress:
 
     def _line(self, logs: dict[str, Any]) -> str:
         title = f"Epoch {self._epoch + 1}/{self._epochs} " if self._epochs else ""
-        rate = f"{self._rate:,.0f}" if self._rate >= 100 else f"{self._rate:.3g}"
-        if self._steps and self._rate:
+        if self._steps:
             filled = _BAR_WIDTH * min(self._done, self._steps) // self._steps
-            later_epochs = self._epochs - self._epoch - 1 if self._epochs else 0
-            steps_left = max(0, self._steps - self._done) + later_epochs * self._steps
-            parts = [
-                f"{title}[{'=' * filled:<{_BAR_WIDTH}}] {self._done}/{self._steps}",
-                f"{rate} steps/s",
-                f"{_clock(steps_left / self._rate)} left",
-            ]
+            parts = [f"{title}[{'=' * filled:<{_BAR_WIDTH}}] {self._done}/{self._steps}"]
         else:
-            parts = [f"{title}{self._done}/?", f"{rate} steps/s"]
+            parts = [f"{title}{self._done}/?"]
+        if self._rate:
+            parts += [f"{self._rate:{',.0f' if self._rate >= 100 else '.3g'}} steps/s"]
+        if self._rate and self._steps:
+            parts += [f"{_clock(self._seconds_left(self._steps))} left"]
         parts += [f"{name}: {_number(value)}" for name, value in logs.items()]
         return " - ".join(parts)
+
+    def _seconds_left(self, steps: int) -> float:
+        later_epochs = self._epochs - self._epoch - 1 if self._epochs else 0
+        # The first pause compiles the validation step.
+        pause = self._pauses[1] if len(self._pauses) > 1 else 0.0
+        return max(0, steps - self._done) / self._rate + later_epochs * (steps / self._rate + pause)
 
 
 def _clock(seconds: float) -> str:

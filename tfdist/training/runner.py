@@ -61,7 +61,7 @@ class Runner:
                     self._hooks.begin(done)
                     # Keras runs one more batch when asked to stop before an epoch's first.
                     stop = min(block.stop, position + (1 if self._stopped else self._run_length))
-                    began = time.monotonic()
+                    began, compilations = time.monotonic(), self.step.compilations
                     reached, result = self.step.run(block, position, stop, self._hooks.halt_on_nan)
                     if block.order is not None:
                         self._pace(reached - position, time.monotonic() - began)
@@ -70,7 +70,7 @@ class Runner:
                     logs = {} if predicts else plain_logs(result)
                     self._hooks.end(done - 1, {"outputs": result} if predicts else logs)
                     if progress:
-                        progress.advance(done, logs)
+                        progress.advance(done, logs, self.step.compilations > compilations)
                     yield result if predicts else logs
                     if self._stopped:
                         return

@@ -77,11 +77,11 @@ def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant)
         return step(tf.nest.pack_sequence_as(nesting, leaves))
 
     if not variant.order_rank:
-        return _trace(flat_step, specs, xla=variant.xla in ("loop", "step"))
+        return trace(flat_step, specs, xla=variant.xla in ("loop", "step"))
 
     def loop(order: Any, start: Any, stop: Any, halt_on_nan: Any, *table: Any) -> Any:
         # Traced ahead of the loop, whose state must start with logs of the right form.
-        one_step = _trace(flat_step, specs, xla=variant.xla == "step")
+        one_step = trace(flat_step, specs, xla=variant.xla == "step")
         log_specs = tf.nest.map_structure(_spec_of, one_step.structured_outputs)
 
         def unfinished(position: Any, logs: Any) -> Any:
@@ -107,10 +107,10 @@ def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant)
         *(tf.TensorSpec([], dtype) for dtype in (tf.int32, tf.int32, tf.bool)),
         *(tf.TensorSpec([None, *spec.shape[row_axes:]], spec.dtype) for spec in specs),
     ]
-    return _trace(loop, arguments, xla=variant.xla == "loop")
+    return trace(loop, arguments, xla=variant.xla == "loop")
 
 
-def _trace(function: Callable[..., Any], specs: list[Any], xla: bool) -> Any:
+def trace(function: Callable[..., Any], specs: list[Any], xla: bool = False) -> Any:
     compiled = tf.function(function, autograph=False, jit_compile=xla or None)
     return compiled.get_concrete_function(*specs)
 

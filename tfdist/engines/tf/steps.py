@@ -5,19 +5,27 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
-from tfdist.engines.tf.mirrored import outside_any_scope
-from tfdist.engines.tf.programs import Signatures, Specs, Variant, batch_specs, compile_program
+from tfdist.engines.tf.mirrored import is_from_scope, outside_any_scope
+from tfdist.engines.tf.programs import (
+    Signatures,
+    Specs,
+    Variant,
+    batch_specs,
+    compile_program,
+    trace,
+)
 from tfdist.engines.tf.split_step import SplitStep
 from tfdist.engines.tf.survey import DATA_ERRORS, refusal
 from tfdist.errors import warn
 from tfdist.hardware.description import is_cpu
-from tfdist.model.calls import Mode, keras_step
+from tfdist.model.calls import Mode, keras_step, resets_as_keras_does
 from tfdist.planning.plan import Plan
 
 # XLA compiles each shape anew. A first, a usual and a last batch size get that; others do not.
@@ -28,10 +36,14 @@ class EagerStep:
     """For `run_eagerly=True`: the model's own step, batch by batch."""
 
     loops = False
+    compilations = 0
 
     def __init__(self, model: keras.Model, mode: Mode, plan: Plan, example: Batch, prefix: str):
         self._model, self._mode, self.plan = model, mode, plan
         self._unproven: tuple[Batch, str] | None = example, prefix
+
+    def reset_metrics(self) -> None:
+        self._model.reset_metrics()
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
         unproven, self._unproven = self._unproven, None
@@ -52,26 +64,40 @@ class CompiledStep:
     ) -> None:
         self.plan = plan
         self.loops = mode != "predict"
-        self._model = weakref.ref(model)
+        self._model: Callable[[], keras.Model] = weakref.ref(model)
         self._mode, self._split, self._xla_loops = mode, split, xla_loops
         self._signatures = Signatures()
         self._programs: dict[Variant, Any] = {}
         self._first_specs: Specs = ()
         self._xla_specs: set[Specs] = set()
+        self._variants: dict[Any, Variant] = {}
+        self.compilations = 0
+        # Eager resets cost a small model more than ten steps. A user's own may need Python.
+        self._reset: Any = None
+        if mode != "predict" and resets_as_keras_does(model) and not is_from_scope(model):
+            self._reset = trace(partial(_reset_metrics, self._model), [])
 
     def begin_call(self, first_specs: Specs) -> None:
         self._signatures.find(first_specs)
         self._first_specs, self._xla_specs = first_specs, set()
+        self._variants.clear()
+
+    def reset_metrics(self) -> None:
+        (self._reset or self._model().reset_metrics)()
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
-        variant = self._variant(block)
+        layout = (self.plan.xla, *map(_layout, [block.order, *keras.tree.flatten(block.table)]))
+        if layout not in self._variants:
+            self._variants[layout] = self._variant(block)
+        variant = self._variants[layout]
         if program := self._programs.get(variant):
             return _call(program, block, start, stop, halt_on_nan)
 
+        self.compilations += 1
         with outside_any_scope():
             program = compile_program(self._step(variant), block.table, variant)
         # XLA fails before any weight changes, but a split step has counted its loss by then.
-        model: keras.Model = self._model()
+        model = self._model()
         counted = [*model.metrics_variables, *model.non_trainable_variables] if variant.xla else []
         before = [tf.identity(variable.value) for variable in counted]
         try:
@@ -145,6 +171,14 @@ def _call(program: Any, block: Block, start: int, stop: int, halt_on_nan: bool) 
     bounds = [tf.constant(value) for value in (start, stop, halt_on_nan)]
     position, logs = program(block.order, *bounds, *arrays)
     return int(position), _to_host(logs)
+
+
+def _reset_metrics(model: Callable[[], keras.Model]) -> None:
+    model().reset_metrics()
+
+
+def _layout(tensor: Any) -> Any:
+    return None if tensor is None else (tuple(tensor.shape), tensor.dtype)
 
 
 def _row_shapes(specs: Specs) -> list[Any]:

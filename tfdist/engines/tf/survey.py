@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfdist.data.batch import Batch
+from tfdist.engines.tf.programs import trace
 from tfdist.errors import InputError, TfdistError
 from tfdist.model.calls import Mode, call_model, compute_loss, has_own_step, keras_step
 from tfdist.model.inputs import explain_mismatch
@@ -68,7 +69,7 @@ def survey_step(
     outputs: list[Any] = []
     gradient_dtypes: list[tf.DType | None] = []
 
-    def trace(leaves: list[Any]) -> None:
+    def step(leaves: list[Any]) -> None:
         batch = tf.nest.pack_sequence_as(example, leaves)
         try:
             if has_own_step(model, mode):
@@ -84,7 +85,7 @@ def survey_step(
             # Raised once the trace has ended, or variables made so far would never get values.
             failures.append(error)
 
-    graph = _graph_of(trace, specs)
+    graph = trace(step, [list(specs)]).graph
     nodes = list(_all_nodes(graph))
     if any(node.op == "Cast" and node.attr["SrcT"].type == _STRING for node in nodes):
         failures.append(ValueError("text is used as a number"))  # would fail only once it ran
@@ -124,9 +125,9 @@ def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Any) -
     with strategy.scope():
         # A trace cannot make distributed variables; these scopes put that off until they end.
         with keras.StatelessScope(), keras.SymbolicScope():
-            _graph_of(score, specs)
+            trace(score, [list(specs)])
         if has_own_step(model, mode):
-            _graph_of(run_own_step, specs)  # only the step knows what its optimizers are for
+            trace(run_own_step, [list(specs)])  # only it knows what its optimizers are for
 
 
 def refusal(model: keras.Model, example: Batch, prefix: str, error: Exception) -> Exception:
@@ -161,10 +162,6 @@ def _gradient_dtypes(loss: tf.Tensor, weights: list[keras.Variable]) -> list[tf.
     # Outside its scope, a distributed variable is read from its first copy.
     variables = [getattr(weight.value, "values", [weight.value])[0] for weight in weights]
     return list(map(computed_in, tf.gradients(loss, variables))) if variables else []
-
-
-def _graph_of(function: Callable[[list[Any]], None], specs: Any) -> tf.Graph:
-    return tf.function(function, autograph=False).get_concrete_function(list(specs)).graph
 
 
 def _all_nodes(graph: tf.Graph) -> Iterator[Any]:
