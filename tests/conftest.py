@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -11,6 +12,9 @@ import pytest  # noqa: E402
 from tensorflow_datasets.core.utils import gcs_utils  # noqa: E402
 
 gcs_utils._is_gcs_disabled = True
+# Tracing makes many objects, and each collection would walk all that the frameworks have loaded.
+gc.freeze()
+gc.set_threshold(50_000, 20, 20)
 
 pytest.register_assert_rewrite("tests.support", "tests.parity.oracle")
 

@@ -103,8 +103,8 @@ def test_arrays_too_large_for_the_device_stream_in_the_same_order(monkeypatch):
             "validation_steps": 2,
         },
         {
-            "x": DATASET.batch(8),
-            "class_weight": {0: 3.0},
+            "x": DATASET.map(lambda x, y: (x, tf.cast(y > 0, y.dtype))).batch(8),
+            "class_weight": {0: 3.0, 1: 0.5},
             "validation_data": (X, Y, Y[:, 0] ** 2),
             "validation_freq": [1, 3],
             "validation_batch_size": 16,

@@ -70,9 +70,8 @@ class Case:
         specs = keras.tree.map_structure(
             lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), self.data
         )
-        return {
-            "x": tf.data.Dataset.from_generator(lambda: map(take, batches), output_signature=specs)
-        }
+        dataset = tf.data.Dataset.from_generator(lambda: map(take, batches), output_signature=specs)
+        return {"x": dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))}
 
 
 def assert_parity(case, engine):

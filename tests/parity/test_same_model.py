@@ -41,7 +41,7 @@ CASES = {
     "last batch of two rows": Case(batch_norm(), regression(34)),
     "uneven first batch": Case(two_output_model, (X, TARGETS), batch_rows=[3, 12, 12, 12, 1]),
     "batches smaller than the devices": Case(mlp, regression(5), {"batch_size": 1}),
-    "steps_per_execution": Case(lambda: mlp(steps_per_execution=32), UNEVEN),
+    "steps_per_execution": Case(lambda: two_output_model(steps_per_execution=32), UNEVEN_TARGETS),
     "two calls in a row": Case(two_output_model, UNEVEN_TARGETS, {"epochs": 2}, calls=2),
     # Several inputs and outputs
     "two outputs, with everything": Case(

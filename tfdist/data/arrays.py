@@ -51,6 +51,7 @@ class ArraySource(Source):
         default = math.ceil(self.rows / reading.steps) if reading.steps else DEFAULT_BATCH_SIZE
         self.batch_size = min(reading.batch_size or default, self.rows)
         self.batches = math.ceil(self.rows / self.batch_size)
+        self.even = self.rows % self.batch_size == 0
         self.example = self.take(np.arange(self.batch_size))
 
     def order(self, epoch: int) -> np.ndarray:

@@ -42,6 +42,7 @@ class Source(ABC):
     example: Batch
     batches: int | None = None  # in one pass, where known
     endless: bool = False
+    even: bool = False  # whether every batch is known to have the same number of rows
 
     @abstractmethod
     def read(self, epoch: int) -> Iterator[Batch]:

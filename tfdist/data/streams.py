@@ -37,6 +37,7 @@ class IterableSource(Source):
         started = map(self.to_batch, elements)
         self.example = first_batch(started, reading)
         self._first_pass: Iterator[Batch] | None = itertools.chain([self.example], started)
+        self.even = isinstance(elements, Iterator)  # as Keras assumes of a generator
 
     def read(self, epoch: int) -> Iterator[Batch]:
         started, self._first_pass = self._first_pass, None

@@ -56,6 +56,8 @@ class _BatchDatasetSource(IterableSource):
         count = int(dataset.cardinality() if callable(dataset.cardinality) else dataset.cardinality)
         self.endless = count == tf.data.INFINITE_CARDINALITY
         super().__init__(dataset, reading, batches=count if count >= 0 else None)
+        first = tf.nest.flatten(dataset.element_spec)[0]
+        self.even = isinstance(first, tf.TensorSpec) and first.shape[:1].is_fully_defined()
 
     def to_batch(self, element: Any) -> Batch:
         return _to_batch(element, self._reading)

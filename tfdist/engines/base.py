@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tfdist.data.batch import Batch, Block
+from tfdist.data.batch import Block
+from tfdist.data.source import Source
 from tfdist.model.calls import Mode
 from tfdist.planning.plan import Plan
 
@@ -37,8 +38,8 @@ class Engine(Protocol):
     def place(self, arrays: Any) -> Any:
         """Move a nest of arrays to the device. May be called from any thread."""
 
-    def prepare(self, mode: Mode, example: Batch, prefix: str) -> Step:
-        """Build what the model lacks and settle the plan. Raises if it cannot take `example`."""
+    def prepare(self, mode: Mode, source: Source, prefix: str) -> Step:
+        """Build what the model lacks and settle the plan. Raises if it cannot take this data."""
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         """Join one output's predictions, batch after batch."""

@@ -38,6 +38,11 @@ def compute_loss(model: keras.Model, batch: Batch, outputs: Any, training: bool)
     return model.compute_loss(batch.x, batch.y, outputs, batch.weights, **keywords)
 
 
+def build_optimizer(model: keras.Model) -> None:
+    if model.optimizer is not None and not model.optimizer.built and model.trainable_weights:
+        model.optimizer.build(model.trainable_weights)
+
+
 def loss_tracker(model: keras.Model) -> keras.Metric | None:
     """The running mean that is logged as "loss". Each `compile` makes a new one."""
     return keras.Model.metrics.fget(model)[0] if model.compiled else None

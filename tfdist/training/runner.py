@@ -45,7 +45,7 @@ class Runner:
                 f"The {prefix}data never ends, so this call would not. Pass "
                 f"{_STEPS_ARGUMENTS.get(mode, 'steps')}, or do not repeat the data."
             )
-        self.step = engine.prepare(mode, source.example, prefix)
+        self.step = engine.prepare(mode, source, prefix)
         self.steps = steps or source.batches
         one_by_one = self._hooks.every_batch or not self.step.loops
         self.feed = Feed(source, steps, engine.place, one_by_one)

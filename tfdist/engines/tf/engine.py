@@ -12,16 +12,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
+from tfdist.data.source import Source
 from tfdist.engines.base import Step
 from tfdist.engines.tf.mirrored import Replicas, choose_replicas, is_from_scope, outside_any_scope
-from tfdist.engines.tf.programs import Specs, batch_specs
+from tfdist.engines.tf.programs import Specs, batch_specs, keras_leaves_rows_open
 from tfdist.engines.tf.split_step import SplitStep
 from tfdist.engines.tf.steps import CompiledStep, EagerStep
 from tfdist.engines.tf.survey import Survey, build_in_scope, survey_step
 from tfdist.errors import warn
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.batch_norm import batch_norm_layers
-from tfdist.model.calls import Mode, has_own_step, loss_tracker
+from tfdist.model.calls import Mode, build_optimizer, has_own_step, loss_tracker
 from tfdist.model.forward import PureModel, new_spare_seed
 from tfdist.model.internals import all_layers
 from tfdist.model.splitting import SplitRules, find_split_rules, uses_half_precision
@@ -61,17 +62,20 @@ class TensorFlowEngine:
 
         return tf.nest.map_structure(place, arrays)
 
-    def prepare(self, mode: Mode, example: Batch, prefix: str) -> Step:
+    def prepare(self, mode: Mode, source: Source, prefix: str) -> Step:
+        model, example = self._model, source.example
+        specs = batch_specs(Block(self.place(example)))
         step: Step
-        if self._model.run_eagerly or tf.config.functions_run_eagerly():
-            if is_from_scope(self._model):
-                build_in_scope(self._model, mode, example, batch_specs(Block(self.place(example))))
-                _build_optimizer(self._model, mode)
+        if model.run_eagerly or tf.config.functions_run_eagerly():
+            if is_from_scope(model):
+                build_in_scope(model, mode, example, specs)
             eager = "the model runs eagerly"
             traits = StepTraits(split_obstacle=eager, xla_obstacle=eager)
-            step = EagerStep(self._model, mode, self._tune(traits), example, prefix)
+            step = EagerStep(model, mode, self._tune(traits), example, prefix)
         else:
-            prepared = self._prepare_compiled(mode, example, prefix)
+            prepared = self._prepare_compiled(mode, example, specs, prefix)
+            open_rows = mode != "predict" and not source.even and keras_leaves_rows_open(model)
+            prepared.step.begin_call(specs, open_rows)
             step, traits = prepared.step, prepared.traits
         self._warn_of_differences(mode, traits)
         return step
@@ -89,8 +93,8 @@ class TensorFlowEngine:
         rank = int(varying[-1]) + 1
         return tf.concat([tf.RaggedTensor.from_tensor(p, ragged_rank=rank) for p in parts], axis=0)
 
-    def _prepare_compiled(self, mode: Mode, example: Batch, prefix: str) -> _Prepared:
-        model, specs = self._model, batch_specs(Block(self.place(example)))
+    def _prepare_compiled(self, mode: Mode, example: Batch, specs: Specs, prefix: str) -> _Prepared:
+        model = self._model
         key = (mode, self._plan, self._replicas and self._replicas.strategy)
         layout = repr(example.map(lambda array: f"{array.shape[1:]} {array.dtype}"))
         prepared = _prepared.setdefault(model, {}).get(key)
@@ -103,7 +107,6 @@ class TensorFlowEngine:
                 prepared = _Prepared(step, traits, _traced_from(model), set())
                 _prepared[model][key] = prepared
             prepared.surveyed.add(layout)
-        prepared.step.begin_call(specs)
         return prepared
 
     def _survey(self, mode: Mode, example: Batch, specs: Specs, prefix: str) -> Survey:
@@ -112,7 +115,8 @@ class TensorFlowEngine:
             build_in_scope(model, mode, example, specs)
         with outside_any_scope():
             survey = survey_step(model, mode, example, specs, prefix, bool(self._replicas))
-        _build_optimizer(model, mode)
+        if mode == "train" and not has_own_step(model, mode):
+            build_optimizer(model)
         return survey
 
     def _compile(
@@ -184,13 +188,6 @@ class TensorFlowEngine:
                 f"{traits.split_obstacle}. The result is that of stock Keras; pass "
                 'strategy="single" to choose this yourself.'
             )
-
-
-def _build_optimizer(model: keras.Model, mode: Mode) -> None:
-    trains = mode == "train" and not has_own_step(model, mode) and model.trainable_weights
-    if trains and not model.optimizer.built:
-        with model.distribute_strategy.scope():
-            model.optimizer.build(model.trainable_weights)
 
 
 def _xla_obstacle(model: keras.Model, layers: list[keras.Layer]) -> str | None:

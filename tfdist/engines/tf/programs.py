@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import keras
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
@@ -45,13 +46,26 @@ class Signatures:
     def __init__(self) -> None:
         self._known: list[Specs] = []
 
-    def find(self, specs: Specs) -> Specs:
+    def find(self, specs: Specs, open_rows: bool) -> Specs:
+        if open_rows:
+            specs = tuple(map(_with_any_rows, specs))
         for known in self._known:
             if _supertype(known, specs) == known:
                 return known
         widened = (_supertype(known, specs) for known in reversed(self._known))
         self._known.append(next(filter(None, widened), specs))
         return self._known[-1]
+
+
+def keras_leaves_rows_open(model: keras.Model) -> bool:
+    """Whether `model.fit` traces even the first batch for any row count, if counts may differ."""
+    version = tuple(int(part) for part in keras.version().split(".")[:2])
+    return version < (3, 16) or model.steps_per_execution > 1
+
+
+def _with_any_rows(spec: Any) -> Any:
+    dense = isinstance(spec, tf.TensorSpec)
+    return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) if dense else spec
 
 
 def _supertype(first: Specs, second: Specs) -> Specs | None:

@@ -69,6 +69,7 @@ class CompiledStep:
         self._signatures = Signatures()
         self._programs: dict[Variant, Any] = {}
         self._first_specs: Specs = ()
+        self._open_rows = False
         self._xla_specs: set[Specs] = set()
         self._variants: dict[Any, Variant] = {}
         self.compilations = 0
@@ -77,8 +78,9 @@ class CompiledStep:
         if mode != "predict" and resets_as_keras_does(model) and not is_from_scope(model):
             self._reset = trace(partial(_reset_metrics, self._model), [])
 
-    def begin_call(self, first_specs: Specs) -> None:
-        self._signatures.find(first_specs)
+    def begin_call(self, first_specs: Specs, open_rows: bool) -> None:
+        self._open_rows = open_rows
+        self._signatures.find(first_specs, open_rows)
         self._first_specs, self._xla_specs = first_specs, set()
         self._variants.clear()
 
@@ -139,7 +141,7 @@ class CompiledStep:
             xla = "parts" if split else "loop" if self._xla_loops else "step"
         return Variant(
             nesting=repr(tf.nest.map_structure(lambda _: None, block.table)),
-            specs=self._signatures.find(specs),
+            specs=self._signatures.find(specs, self._open_rows),
             order_rank=0 if block.order is None else block.order.shape.rank,
             split=split,
             xla=xla,

@@ -14,7 +14,14 @@ import tensorflow as tf
 from tfdist.data.batch import Batch
 from tfdist.engines.tf.programs import trace
 from tfdist.errors import InputError, TfdistError
-from tfdist.model.calls import Mode, call_model, compute_loss, has_own_step, keras_step
+from tfdist.model.calls import (
+    Mode,
+    build_optimizer,
+    call_model,
+    compute_loss,
+    has_own_step,
+    keras_step,
+)
 from tfdist.model.inputs import explain_mismatch
 from tfdist.model.outputs import Outputs, reads_own_targets
 
@@ -126,8 +133,10 @@ def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Any) -
         # A trace cannot make distributed variables; these scopes put that off until they end.
         with keras.StatelessScope(), keras.SymbolicScope():
             trace(score, [list(specs)])
+        if mode == "train":
+            build_optimizer(model)
         if has_own_step(model, mode):
-            trace(run_own_step, [list(specs)])  # only it knows what its optimizers are for
+            trace(run_own_step, [list(specs)])  # only it knows what other optimizers are for
 
 
 def refusal(model: keras.Model, example: Batch, prefix: str, error: Exception) -> Exception:

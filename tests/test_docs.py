@@ -1,0 +1,17 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import run_python
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [("interface.md", "tfdist: mirrored on CPU:0, CPU:1 "), ("survival.md", "Epoch 10/10")],
+)
+def test_the_example_that_opens_a_page_runs(page, expected):
+    text = (DOCS / page).read_text(encoding="utf-8")
+    assert expected in run_python(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
