@@ -112,7 +112,8 @@ def fit(
     arguments.check_counts(0, optional=False, epochs=epochs, initial_epoch=initial_epoch)
     arguments.check_counts(0, seed=seed)
     arguments.check_counts(1, batch_size=batch_size, validation_batch_size=validation_batch_size)
-    arguments.check_counts(1, steps_per_epoch=steps_per_epoch, validation_steps=validation_steps)
+    # To Keras, 0 or -1 steps means all of them.
+    arguments.check_counts(-1, steps_per_epoch=steps_per_epoch, validation_steps=validation_steps)
     arguments.check_choice("shuffle", shuffle, True, False, None, "batch")
     arguments.check_choice("compression", compression, None, "float16")
     arguments.check_validation(validation_split, validation_freq)
@@ -171,7 +172,8 @@ def evaluate(
     from tfdist.training import arguments, loop
     from tfdist.training.call import Call
 
-    arguments.check_counts(1, batch_size=batch_size, steps=steps)
+    arguments.check_counts(1, batch_size=batch_size)
+    arguments.check_counts(-1, steps=steps)
     call = Call(model, "evaluate", strategy, callbacks, verbose, micro_batch_size)
     reading = reading_for(model, "test", None, batch_size, steps, splits=("test", "validation"))
     runner = call.runner("test", open_source(Batch(x, y, sample_weight), reading), reading)
@@ -199,7 +201,8 @@ def predict(
     from tfdist.training import arguments, loop
     from tfdist.training.call import Call
 
-    arguments.check_counts(1, batch_size=batch_size, steps=steps)
+    arguments.check_counts(1, batch_size=batch_size)
+    arguments.check_counts(-1, steps=steps)
     call = Call(model, "predict", strategy, callbacks, verbose, micro_batch_size)
     reading = reading_for(model, "predict", None, batch_size, steps, splits=("test", "validation"))
     return loop.predict(call, call.runner("predict", open_source(Batch(x), reading), reading))

@@ -45,7 +45,7 @@ def split_table(table: Batch, fraction: float) -> tuple[Batch, Batch]:
 
 class ArraySource(Source):
     def __init__(self, table: Batch, reading: Reading) -> None:
-        self._table = reading.prepare(table)
+        self.table = reading.prepare(table)
         self._reading = reading
         self.rows = table.rows
         default = math.ceil(self.rows / reading.steps) if reading.steps else DEFAULT_BATCH_SIZE
@@ -61,15 +61,15 @@ class ArraySource(Source):
         return random.permutation(self.rows) if self._reading.shuffle else np.arange(self.rows)
 
     def take(self, rows: np.ndarray) -> Batch:
-        return self._table.map(lambda array: _to_floatx(take_rows(array, rows)))
+        return self.table.map(lambda array: _to_floatx(take_rows(array, rows)))
 
     def read(self, epoch: int) -> Iterator[Batch]:
         order = self.order(epoch)
         for start in range(0, self.rows, self.batch_size):
             yield self.take(order[start : start + self.batch_size])
 
-    def whole_table(self) -> Batch:
-        return self._table.map(_to_floatx)
+    def cast_table(self) -> Batch:
+        return self.table.map(_to_floatx)
 
     def fits_in(self, limit: int) -> bool:
         """Whether the table is dense, and takes no more than `limit` bytes as it is trained on."""

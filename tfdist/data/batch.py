@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return int(self.arrays()[0].shape[0])
+        return next((int(array.shape[0]) for array in self.arrays() if len(array.shape)), 0)
 
 
 PART_NAMES = ("x", "y", "sample_weight")

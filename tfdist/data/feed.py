@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from functools import partial
 
 from tfdist.data.arrays import ArraySource
 from tfdist.data.batch import Batch, Block
 from tfdist.data.blocks import Pass, Place, ResidentPass, StreamedPass
+from tfdist.data.limits import Limit, check_limits
 from tfdist.data.source import Source
 from tfdist.errors import warn
 
@@ -20,9 +22,24 @@ class Feed:
     With `one_by_one`, every block is a single batch.
     """
 
-    def __init__(self, source: Source, steps: int | None, place: Place, one_by_one: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        steps: int | None,
+        place: Place,
+        *,
+        one_by_one: bool = False,
+        may_reside: bool = True,
+        limits: Sequence[Limit] = (),
+        prefix: str = "",
+    ) -> None:
         self._source, self._steps, self._place = source, steps, place
-        self._one_by_one = one_by_one
+        self._one_by_one, self._may_reside = one_by_one, may_reside and not one_by_one
+        self._check = partial(check_limits, limits=limits, prefix=prefix, whole=False)
+        if isinstance(source, ArraySource):
+            self._check(source.table, whole=True)
+        else:
+            self._check(source.example)
         self._table: Batch | None = None
         self._pass: Pass | None = None
         self._taken_from_pass = 0
@@ -51,12 +68,13 @@ class Feed:
 
     def _start_pass(self, epoch: int) -> Pass:
         source = self._source
-        if not self._one_by_one and isinstance(source, ArraySource):
+        if self._may_reside and isinstance(source, ArraySource):
             if self._table is None and source.fits_in(RESIDENT_BYTES):
-                self._table = self._place(source.whole_table())
+                self._table = self._place(source.cast_table())
             if self._table is not None:
                 return ResidentPass(source, self._table, epoch, self._place)
-        return StreamedPass(source.read(epoch), self._place, stack=not self._one_by_one)
+        batches = map(self._check, source.read(epoch))
+        return StreamedPass(batches, self._place, stack=not self._one_by_one)
 
     def _warn_ran_out(self, taken: int) -> None:
         if self.exhausted:

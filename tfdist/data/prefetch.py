@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import queue
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 def results_in_order(
     pool: Executor, function: Callable[[Any], Item], arguments: Iterable[Any], ahead: int
-) -> Generator[Item, None, None]:
+) -> Iterator[Item]:
     """`pool.map` with at most `ahead` calls in waiting. It shuts the pool down at the end."""
     pending: deque[Future[Item]] = deque()
     try:
@@ -30,8 +30,28 @@ def results_in_order(
 
 def prefetched(items: Iterator[Item], ahead: int = 2) -> Iterator[Item]:
     """The same items, none of which may be None, produced by another thread."""
-    pool = ThreadPoolExecutor(1, "tfdist-prefetch")
-    results = results_in_order(pool, lambda _: next(items, None), itertools.count(), ahead)
-    with closing(results):
-        while (item := next(results)) is not None:
+    ready: queue.SimpleQueue[Item | BaseException | None] = queue.SimpleQueue()
+    room, stopped = threading.Semaphore(ahead), threading.Event()
+
+    def produce() -> None:
+        try:
+            while room.acquire() and not stopped.is_set():
+                ready.put(item := next(items, None))
+                if item is None:
+                    return
+        except BaseException as error:
+            ready.put(error)
+
+    # A daemon, and waited for only briefly, so that a blocked loader cannot hold up Ctrl-C.
+    producer = threading.Thread(target=produce, name="tfdist-prefetch", daemon=True)
+    producer.start()
+    try:
+        while (item := ready.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            room.release()
             yield item
+    finally:
+        stopped.set()
+        room.release()
+        producer.join(timeout=1)

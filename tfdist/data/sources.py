@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import keras
@@ -27,7 +27,7 @@ def open_source(data: Batch, reading: Reading) -> Source:
         )
     if isinstance(x, keras.utils.PyDataset):
         return PyDatasetSource(x, reading)
-    if _is_tfds_builder(x) or hasattr(x, "element_spec"):
+    if _is_tfds_builder(x) or (hasattr(x, "element_spec") and not isinstance(x, Iterator)):
         from tfdist.data.tf_data import dataset_from_builder, open_dataset
 
         return open_dataset(dataset_from_builder(x, reading) if _is_tfds_builder(x) else x, reading)

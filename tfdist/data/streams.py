@@ -18,7 +18,7 @@ from tfdist.errors import InputError
 
 def first_batch(batches: Iterator[Batch], reading: Reading) -> Batch:
     batch = next(batches, None)
-    if batch is None or not batch.arrays() or batch.rows == 0:
+    if batch is None or batch.rows == 0:
         raise InputError(
             f"The {reading.prefix}data has no rows. Check the filter or split that produced it; "
             "a generator that has been read to its end must be created again."

@@ -89,9 +89,11 @@ class _RowDatasetSource(Source):
 
 def _is_unbatched(dataset: tf.data.Dataset, reading: Reading) -> bool:
     specs = Batch.unpack(dataset.element_spec)
-    ranks = [spec.shape.rank for spec in tf.nest.flatten(specs.x) if hasattr(spec, "shape")]
-    has_scalars = any(getattr(spec, "shape", None) == () for spec in specs.arrays())
-    return has_scalars or ranks == [rank - 1 for rank in reading.input_ranks]
+    inputs, targets = (
+        [spec.shape.rank for spec in tf.nest.flatten(part) if hasattr(spec, "shape")]
+        for part in (specs.x, specs.y)
+    )
+    return 0 in targets or set(inputs) == {0} or inputs == [r - 1 for r in reading.input_ranks]
 
 
 def _to_batch(element: Any, reading: Reading) -> Batch:

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tfdist.data.batch import Block
+from tfdist.data.batch import Batch, Block
+from tfdist.data.limits import Limit
 from tfdist.data.source import Source
 from tfdist.model.calls import Mode
 from tfdist.planning.plan import Plan
@@ -23,6 +24,8 @@ class Step(Protocol):
     loops: bool
     # How many programs it has compiled so far.
     compilations: int
+    # The ranges that the step's ids and labels must lie in.
+    limits: Sequence[Limit]
 
     def reset_metrics(self) -> None:
         """`model.reset_metrics()`, by the quickest way."""
@@ -37,6 +40,9 @@ class Step(Protocol):
 class Engine(Protocol):
     def place(self, arrays: Any) -> Any:
         """Move a nest of arrays to the device. May be called from any thread."""
+
+    def can_hold(self, example: Batch) -> bool:
+        """Whether a whole table of such arrays can stay on the device, size aside."""
 
     def prepare(self, mode: Mode, source: Source, prefix: str) -> Step:
         """Build what the model lacks and settle the plan. Raises if it cannot take this data."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from typing import Any, Literal
 
 import keras
@@ -46,6 +47,20 @@ def build_optimizer(model: keras.Model) -> None:
 def loss_tracker(model: keras.Model) -> keras.Metric | None:
     """The running mean that is logged as "loss". Each `compile` makes a new one."""
     return keras.Model.metrics.fget(model)[0] if model.compiled else None
+
+
+def compile_marks(model: keras.Model, mode: Mode) -> list[Any]:
+    """Objects that are replaced when the user has Keras trace a step again.
+
+    None of them keeps the model alive.
+    """
+    function = getattr(model, f"{mode}_function", None)
+    optimizer = getattr(model, "optimizer", None)
+    return [loss_tracker(model), optimizer, function and weakref.ref(function)]
+
+
+def same_objects(first: list[Any], second: list[Any]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
 
 
 def resets_as_keras_does(model: keras.Model) -> bool:

@@ -15,7 +15,6 @@ from tfdist.errors import InputError
 from tfdist.model.calls import Mode
 from tfdist.model.inputs import declared_inputs, refuse_text_for_numbers, symbolic, unbatched_ranks
 from tfdist.model.outputs import Outputs, reads_own_targets
-from tfdist.model.ranges import Ranges
 
 
 def reading_for(
@@ -28,7 +27,7 @@ def reading_for(
     **options: Any,
 ) -> Reading:
     """`options` are the other fields of `Reading`."""
-    outputs, ranges = Outputs(model, symbolic(model, "output")), Ranges(model)
+    outputs = Outputs(model, symbolic(model, "output"))
     inputs = declared_inputs(model)
     keras_reads_targets = mode != "predict" and not reads_own_targets(model)
 
@@ -46,7 +45,6 @@ def reading_for(
                     raise text_error(targets, prefix + name)
             batch = outputs.align(batch, prefix)
         refuse_text_for_numbers(inputs, batch.x, prefix)
-        ranges.check(batch, prefix)
         if class_weight is None:
             return batch
         by_name = is_per_output(class_weight) and not isinstance(batch.y, Mapping)
@@ -55,8 +53,8 @@ def reading_for(
         )
 
     return Reading(
-        batch_size=batch_size and int(batch_size),
-        steps=steps and int(steps),
+        batch_size=int(batch_size) if batch_size else None,
+        steps=int(steps) if steps and steps > 0 else None,
         prepare=prepare,
         input_ranks=unbatched_ranks(model),
         prefix=prefix,

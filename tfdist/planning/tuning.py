@@ -19,19 +19,26 @@ class StepTraits:
     convolutions: bool = False
     half_precision: bool = False
     batch_statistics: bool = False
+    checks_data: bool = False
 
 
 def tune_plan(plan: Plan, traits: StepTraits, hardware: Hardware) -> Plan:
     if traits.split_obstacle and plan.strategy != "single":
-        plan = replace(
-            plan,
-            strategy="single",
-            replicas=1,
-            devices=(hardware.first_device,),
-            reason=f"{plan.reason}, but {traits.split_obstacle}",
-        )
+        plan = on_one_device(plan, traits.split_obstacle, hardware.first_device)
     xla, why = _choose_xla(plan, traits, hardware)
     return replace(plan, xla=xla, reason=f"{plan.reason}; {why}")
+
+
+def on_one_device(plan: Plan, obstacle: str, device: str) -> Plan:
+    reason = f"{plan.reason}, but {obstacle}"
+    return replace(plan, strategy="single", replicas=1, devices=(device,), reason=reason)
+
+
+def unsplit_warning(mode: str, replicas: int, obstacle: str) -> str:
+    return (
+        f"The {mode} step runs on one device, not on {replicas}, because {obstacle}. The result "
+        'is that of stock Keras; pass strategy="single" to choose this yourself.'
+    )
 
 
 def _choose_xla(plan: Plan, traits: StepTraits, hardware: Hardware) -> tuple[bool, str]:
@@ -52,6 +59,8 @@ def _choose_xla(plan: Plan, traits: StepTraits, hardware: Hardware) -> tuple[boo
         return False, "on a CPU, XLA repays its compilation only in training"
     if traits.convolutions:
         return False, "XLA slows convolutions on a CPU"
+    if traits.checks_data:
+        return False, "XLA would skip the step's checks of ids, labels or assertions"
     if traits.half_precision:
         return False, "on a CPU, XLA rounds half precision unlike Keras"
     if split:

@@ -40,7 +40,9 @@ def check_counts(minimum: int, optional: bool = True, **counts: Any) -> None:
     for name, count in counts.items():
         whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
         if not (whole and count >= minimum) and not (optional and count is None):
-            raise InputError(f"{name} is {count!r}. Pass a whole number of at least {minimum}.")
+            raise InputError(
+                f"{name} is {count!r}. Pass a whole number of at least {abs(minimum)}."
+            )
 
 
 def check_choice(name: str, value: Any, *choices: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import keras
@@ -14,7 +15,7 @@ from tfdist.data.feed import Feed
 from tfdist.data.source import Source
 from tfdist.engines.base import Engine
 from tfdist.errors import InputError
-from tfdist.model.calls import Mode, has_own_step
+from tfdist.model.calls import Mode, compile_marks, has_own_step, same_objects
 from tfdist.training.callbacks import BatchHooks
 from tfdist.training.progress import Progress
 
@@ -45,14 +46,27 @@ class Runner:
                 f"The {prefix}data never ends, so this call would not. Pass "
                 f"{_STEPS_ARGUMENTS.get(mode, 'steps')}, or do not repeat the data."
             )
-        self.step = engine.prepare(mode, source, prefix)
+        self._prepare = partial(engine.prepare, mode, source, prefix)
+        self.step = self._prepare()
+        self._compiled_with = compile_marks(model, mode)
         self.steps = steps or source.batches
         one_by_one = self._hooks.every_batch or not self.step.loops
-        self.feed = Feed(source, steps, engine.place, one_by_one)
+        self.feed = Feed(
+            source,
+            steps,
+            engine.place,
+            one_by_one=one_by_one,
+            may_reside=engine.can_hold(source.example),
+            limits=self.step.limits,
+            prefix=prefix,
+        )
         self._run_length = 1
 
     def results(self, epoch: int, progress: Progress | None) -> Iterator[Any]:
         """Run an epoch. Yields the logs after each run of steps, or each batch's predictions."""
+        marks = compile_marks(self._model, self._mode)
+        if not same_objects(marks, self._compiled_with):  # a callback has compiled the model again
+            self.step, self._compiled_with = self._prepare(), marks
         done = 0
         with closing(self.feed.epoch(epoch)) as blocks:
             for block in blocks:
@@ -102,7 +116,7 @@ def plain_logs(results: Mapping[str, Any] | None) -> dict[str, Any]:
     for name, value in sorted((results or {}).items()):
         if isinstance(value, Mapping):
             logs.update(plain_logs(value))
-        else:
+        elif value is not None:
             array = np.asarray(value)
             logs[name] = float(array.item()) if array.size == 1 and array.dtype != object else array
     return logs

@@ -12,9 +12,16 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
+from tfdist.data.limits import Limit
 from tfdist.data.source import Source
 from tfdist.engines.base import Step
-from tfdist.engines.tf.mirrored import Replicas, choose_replicas, is_from_scope, outside_any_scope
+from tfdist.engines.tf.mirrored import (
+    Replicas,
+    choose_replicas,
+    is_from_scope,
+    outside_any_scope,
+    refuse_mixed_scopes,
+)
 from tfdist.engines.tf.programs import Specs, batch_specs, keras_leaves_rows_open
 from tfdist.engines.tf.split_step import SplitStep
 from tfdist.engines.tf.steps import CompiledStep, EagerStep
@@ -22,12 +29,17 @@ from tfdist.engines.tf.survey import Survey, build_in_scope, survey_step
 from tfdist.errors import warn
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.batch_norm import batch_norm_layers
-from tfdist.model.calls import Mode, build_optimizer, has_own_step, loss_tracker
+from tfdist.model.calls import Mode, build_optimizer, compile_marks, has_own_step, same_objects
 from tfdist.model.forward import PureModel, new_spare_seed
 from tfdist.model.internals import all_layers
-from tfdist.model.splitting import SplitRules, find_split_rules, uses_half_precision
+from tfdist.model.splitting import (
+    SplitRules,
+    evident_obstacle,
+    find_split_rules,
+    uses_half_precision,
+)
 from tfdist.planning.plan import Plan
-from tfdist.planning.tuning import StepTraits, tune_plan
+from tfdist.planning.tuning import StepTraits, tune_plan, unsplit_warning
 
 
 @dataclass
@@ -35,7 +47,8 @@ class _Prepared:
     step: CompiledStep
     traits: StepTraits
     traced_from: list[Any]
-    surveyed: set[Any]
+    # For each layout of data that has been surveyed.
+    limits: dict[str, list[Limit]]
 
 
 # As in Keras, a model's traces last until it is compiled again.
@@ -62,9 +75,16 @@ class TensorFlowEngine:
 
         return tf.nest.map_structure(place, arrays)
 
+    def can_hold(self, example: Batch) -> bool:
+        # TensorFlow keeps int32 tensors on the host, and would copy the table for every batch.
+        has_int32 = any(array.dtype == "int32" for array in example.arrays())
+        return is_cpu(self._hardware.first_device) or not has_int32
+
     def prepare(self, mode: Mode, source: Source, prefix: str) -> Step:
         model, example = self._model, source.example
         specs = batch_specs(Block(self.place(example)))
+        if mode == "train":
+            refuse_mixed_scopes(model)
         step: Step
         if model.run_eagerly or tf.config.functions_run_eagerly():
             if is_from_scope(model):
@@ -73,9 +93,7 @@ class TensorFlowEngine:
             traits = StepTraits(split_obstacle=eager, xla_obstacle=eager)
             step = EagerStep(model, mode, self._tune(traits), example, prefix)
         else:
-            prepared = self._prepare_compiled(mode, example, specs, prefix)
-            open_rows = mode != "predict" and not source.even and keras_leaves_rows_open(model)
-            prepared.step.begin_call(specs, open_rows)
+            prepared = self._prepare_compiled(mode, source, specs, prefix)
             step, traits = prepared.step, prepared.traits
         self._warn_of_differences(mode, traits)
         return step
@@ -93,20 +111,23 @@ class TensorFlowEngine:
         rank = int(varying[-1]) + 1
         return tf.concat([tf.RaggedTensor.from_tensor(p, ragged_rank=rank) for p in parts], axis=0)
 
-    def _prepare_compiled(self, mode: Mode, example: Batch, specs: Specs, prefix: str) -> _Prepared:
-        model = self._model
-        key = (mode, self._plan, self._replicas and self._replicas.strategy)
+    def _prepare_compiled(self, mode: Mode, source: Source, specs: Specs, prefix: str) -> _Prepared:
+        model, example = self._model, source.example
+        # A trial on one row shows nothing, so its verdict must not serve a later call.
+        key = (mode, self._plan, self._replicas and (self._replicas.strategy, example.rows == 1))
         layout = repr(example.map(lambda array: f"{array.shape[1:]} {array.dtype}"))
         prepared = _prepared.setdefault(model, {}).get(key)
-        if prepared and not _same_objects(prepared.traced_from, _traced_from(model)):
+        if prepared and not same_objects(prepared.traced_from, _traced_from(model, mode)):
             prepared = None
-        if prepared is None or layout not in prepared.surveyed:
+        if prepared is None or layout not in prepared.limits:
             survey = self._survey(mode, example, specs, prefix)
             if prepared is None:
                 step, traits = self._compile(mode, example, survey)
-                prepared = _Prepared(step, traits, _traced_from(model), set())
+                prepared = _Prepared(step, traits, _traced_from(model, mode), {})
                 _prepared[model][key] = prepared
-            prepared.surveyed.add(layout)
+            prepared.limits[layout] = survey.checks.limits
+        open_rows = mode != "predict" and not source.even and keras_leaves_rows_open(model)
+        prepared.step.begin_call(specs, open_rows, prepared.limits[layout])
         return prepared
 
     def _survey(self, mode: Mode, example: Batch, specs: Specs, prefix: str) -> Survey:
@@ -123,7 +144,7 @@ class TensorFlowEngine:
         self, mode: Mode, example: Batch, survey: Survey
     ) -> tuple[CompiledStep, StepTraits]:
         model, layers, split = self._model, all_layers(self._model), None
-        obstacle = self._split_obstacle(mode, survey)
+        obstacle = survey.split_obstacle or evident_obstacle(layers, example)
         if self._replicas and not obstacle:
             split = self._split_step(self._replicas, mode, example, survey)
             obstacle = split.rules.obstacle
@@ -133,6 +154,7 @@ class TensorFlowEngine:
             split_obstacle=obstacle,
             xla_obstacle=survey.xla_obstacle or _xla_obstacle(model, layers),
             convolutions=survey.has_convolutions,
+            checks_data=survey.checks.others,
             half_precision=uses_half_precision(layers),
             batch_statistics=mode == "train" and bool(batch_norm_layers(layers)),
         )
@@ -141,26 +163,14 @@ class TensorFlowEngine:
         xla_loops = not (survey.has_convolutions and is_cpu(plan.devices[0]))
         return CompiledStep(model, mode, plan, None if obstacle else split, xla_loops), traits
 
-    def _split_obstacle(self, mode: Mode, survey: Survey) -> str | None:
-        if has_own_step(self._model, mode):
-            return f"the model has its own {mode}_step"
-        if survey.has_ragged_or_sparse:
-            return "the model takes or returns ragged or sparse tensors"
-        if mode == "train" and survey.has_weights_in_custom_gradient:
-            return "the model has weights inside a custom gradient or rematerialization"
-        return None
-
     def _split_step(
         self, replicas: Replicas, mode: Mode, example: Batch, survey: Survey
     ) -> SplitStep:
         spare_seed = new_spare_seed()
-        pure = PureModel(self._model, spare_seed)
-        if survey.has_outside_effects:
-            summed = {i for i, v in enumerate(pure.variables) if v.aggregation == "sum"}
-            rules = SplitRules(summed_updates=summed)
-        else:
+        pure, rules = PureModel(self._model, spare_seed), SplitRules()
+        if not survey.calls_python:  # which would take a trial's rows for real ones
             with outside_any_scope():
-                rules = find_split_rules(pure, example, mode == "train")
+                rules = find_split_rules(pure, example, mode == "train", not survey.uses_tf_random)
         return SplitStep(
             mode=mode,
             replicas=replicas,
@@ -183,11 +193,7 @@ class TensorFlowEngine:
                 "sample or class weights. To use every device, override compute_loss instead."
             )
         elif replicas > 1 and traits.split_obstacle:
-            warn(
-                f"The {mode} step runs on one device, not on {replicas}, because "
-                f"{traits.split_obstacle}. The result is that of stock Keras; pass "
-                'strategy="single" to choose this yourself.'
-            )
+            warn(unsplit_warning(mode, replicas, traits.split_obstacle))
 
 
 def _xla_obstacle(model: keras.Model, layers: list[keras.Layer]) -> str | None:
@@ -199,18 +205,13 @@ def _xla_obstacle(model: keras.Model, layers: list[keras.Layer]) -> str | None:
     return None
 
 
-def _traced_from(model: keras.Model) -> list[Any]:
+def _traced_from(model: keras.Model, mode: Mode) -> list[Any]:
     """Objects whose replacement makes the model's traces stale. None refers back to the model."""
     return [
-        loss_tracker(model),
-        getattr(model, "optimizer", None),
+        *compile_marks(model, mode),
         model.jit_compile,
         model.supports_jit,
         *model.trainable_variables,
         None,
         *model.non_trainable_variables,
     ]
-
-
-def _same_objects(first: list[Any], second: list[Any]) -> bool:
-    return list(map(id, first)) == list(map(id, second))

@@ -83,6 +83,15 @@ def is_from_scope(model: keras.Model) -> bool:
     return not _is_default(model.distribute_strategy)
 
 
+def refuse_mixed_scopes(model: keras.Model) -> None:
+    variables = [*model.trainable_weights, *getattr(model.optimizer, "variables", [])[:1]]
+    if len({isinstance(v.value, tf.distribute.DistributedValues) for v in variables}) > 1:
+        raise InputError(
+            "Some of the model's weights and its optimizer were made in a strategy's scope, and "
+            "some outside it. Build and compile the model in no scope; tfdist needs none."
+        )
+
+
 @contextmanager
 def outside_any_scope() -> Iterator[None]:
     """Suspend the caller's `strategy.scope()`, in which Keras divides losses by the replicas."""

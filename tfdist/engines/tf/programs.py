@@ -64,7 +64,7 @@ def keras_leaves_rows_open(model: keras.Model) -> bool:
 
 
 def _with_any_rows(spec: Any) -> Any:
-    dense = isinstance(spec, tf.TensorSpec)
+    dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
     return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) if dense else spec
 
 
@@ -76,7 +76,9 @@ def _supertype(first: Specs, second: Specs) -> Specs | None:
     pairs = zip(first, second, strict=True)
     common = tuple(a and a.most_specific_common_supertype([b]) for a, b in pairs)
     # An unknown rank would break most layers, so data of another rank starts afresh.
-    fits = all(a is None or (c and c.shape.rank) for a, c in zip(first, common, strict=True))
+    fits = all(
+        a is None or (c and c.shape.rank is not None) for a, c in zip(first, common, strict=True)
+    )
     return common if fits else None
 
 
@@ -95,11 +97,13 @@ def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant)
 
     def loop(order: Any, start: Any, stop: Any, halt_on_nan: Any, *table: Any) -> Any:
         # Traced ahead of the loop, whose state must start with logs of the right form.
-        one_step = trace(flat_step, specs, xla=variant.xla == "step")
+        one_step = trace(
+            lambda *arrays: _present(flat_step(*arrays)), specs, xla=variant.xla == "step"
+        )
         log_specs = tf.nest.map_structure(_spec_of, one_step.structured_outputs)
 
         def unfinished(position: Any, logs: Any) -> Any:
-            loss = logs.get("loss", 0.0) if isinstance(logs, dict) else 0.0
+            loss = logs.get("loss", 0.0)
             finite = tf.reduce_all(tf.math.is_finite(tf.cast(loss, tf.float32)))
             return (position < stop) & (finite | ~halt_on_nan)
 
@@ -127,6 +131,11 @@ def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant)
 def trace(function: Callable[..., Any], specs: list[Any], xla: bool = False) -> Any:
     compiled = tf.function(function, autograph=False, jit_compile=xla or None)
     return compiled.get_concrete_function(*specs)
+
+
+def _present(logs: dict[str, Any] | None) -> dict[str, Any]:
+    """A loop cannot carry None, which a user's own step may log."""
+    return {name: value for name, value in (logs or {}).items() if value is not None}
 
 
 def _spec_of(tensor: Any) -> Any:

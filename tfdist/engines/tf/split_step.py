@@ -20,6 +20,7 @@ import tensorflow as tf
 from tfdist.data.batch import Batch
 from tfdist.engines.tf.gradients import add_gradients, sum_gradients
 from tfdist.engines.tf.mirrored import Replicas
+from tfdist.errors import warn
 from tfdist.model import internals
 from tfdist.model.batch_norm import global_statistics
 from tfdist.model.calls import Mode, compute_loss, loss_tracker
@@ -70,7 +71,8 @@ class SplitStep:
         for index, first in passes[0].updates.items():
             variable, updates = pure.variables[index], [each.updates[index] for each in passes]
             merged = first
-            if index in self.rules.summed_updates:
+            declared = "sum" if variable.aggregation == "sum" else "mean"
+            if self.rules.updates.get(index, declared) == "sum":
                 merged += sum(update - values[index] for update in updates[1:])
             elif first.dtype.is_floating and not is_seed(variable):
                 # A mean written so that it is exact where all replicas agree.
@@ -91,8 +93,10 @@ class SplitStep:
         with pure.scope(values) as scope:
             for key in passes[0].losses:
                 terms = [tf.reduce_sum(each.losses[key]) for each in passes]
-                summed = key in self.rules.summed_losses
-                pure.layers[key[0]].add_loss(sum(terms) if summed else _row_mean(terms, shares))
+                layer, merge = pure.layers[key[0]], self.rules.losses.get(key)
+                if merge is None:
+                    _warn_taken_as_mean(layer)
+                layer.add_loss(sum(terms) if merge == "sum" else _row_mean(terms, shares))
             loss = compute_loss(pure.model, batch, outputs, self.mode == "train")
         for index, value in scope.updates.items():
             pure.variables[index].assign(value)
@@ -120,6 +124,14 @@ class SplitStep:
             optimizer.apply_gradients(zip(gradients, weights, strict=True))
 
         _maybe_xla(xla, apply)(gradients)
+
+
+def _warn_taken_as_mean(layer: keras.Layer) -> None:
+    warn(
+        f'An add_loss term of "{layer.name}" is taken as a mean over rows, which a trial could '
+        "not confirm. If it is a sum, it now counts for less than on one device: make it a mean, "
+        'or pass strategy="single".'
+    )
 
 
 def _maybe_xla(xla: bool, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
+from tfdist.data.limits import Limit
 from tfdist.engines.tf.mirrored import is_from_scope, outside_any_scope
 from tfdist.engines.tf.programs import (
     Signatures,
@@ -27,6 +28,7 @@ from tfdist.errors import warn
 from tfdist.hardware.description import is_cpu
 from tfdist.model.calls import Mode, keras_step, resets_as_keras_does
 from tfdist.planning.plan import Plan
+from tfdist.planning.tuning import on_one_device, unsplit_warning
 
 # XLA compiles each shape anew. A first, a usual and a last batch size get that; others do not.
 _XLA_SHAPES_A_CALL = 3
@@ -37,6 +39,7 @@ class EagerStep:
 
     loops = False
     compilations = 0
+    limits: Sequence[Limit] = ()
 
     def __init__(self, model: keras.Model, mode: Mode, plan: Plan, example: Batch, prefix: str):
         self._model, self._mode, self.plan = model, mode, plan
@@ -73,13 +76,14 @@ class CompiledStep:
         self._xla_specs: set[Specs] = set()
         self._variants: dict[Any, Variant] = {}
         self.compilations = 0
+        self.limits: Sequence[Limit] = ()
         # Eager resets cost a small model more than ten steps. A user's own may need Python.
         self._reset: Any = None
         if mode != "predict" and resets_as_keras_does(model) and not is_from_scope(model):
             self._reset = trace(partial(_reset_metrics, self._model), [])
 
-    def begin_call(self, first_specs: Specs, open_rows: bool) -> None:
-        self._open_rows = open_rows
+    def begin_call(self, first_specs: Specs, open_rows: bool, limits: Sequence[Limit]) -> None:
+        self._open_rows, self.limits = open_rows, limits
         self._signatures.find(first_specs, open_rows)
         self._first_specs, self._xla_specs = first_specs, set()
         self._variants.clear()
@@ -96,8 +100,14 @@ class CompiledStep:
             return _call(program, block, start, stop, halt_on_nan)
 
         self.compilations += 1
-        with outside_any_scope():
-            program = compile_program(self._step(variant), block.table, variant)
+        try:
+            with outside_any_scope():
+                program = compile_program(self._step(variant), block.table, variant)
+        except Exception as error:
+            if not variant.split:
+                raise
+            self._stop_splitting(error)
+            return self.run(block, start, stop, halt_on_nan)
         # XLA fails before any weight changes, but a split step has counted its loss by then.
         model = self._model()
         counted = [*model.metrics_variables, *model.non_trainable_variables] if variant.xla else []
@@ -112,6 +122,14 @@ class CompiledStep:
             return self._run_without_xla(error, block, start, halt_on_nan)
         self._programs[variant] = program
         return result
+
+    def _stop_splitting(self, error: Exception) -> None:
+        """Seen where a seed or BatchNormalization is updated inside a `cond` or a loop."""
+        assert self._split is not None
+        obstacle = f"the step cannot be traced for a replica ({type(error).__name__})"
+        warn(unsplit_warning(self._mode, self.plan.replicas, obstacle))
+        self.plan, self._split = on_one_device(self.plan, obstacle, self._split.home), None
+        self._variants.clear()
 
     def _run_without_xla(
         self, error: tf.errors.OpError, block: Block, start: int, halt_on_nan: bool
@@ -133,7 +151,7 @@ class CompiledStep:
 
     def _variant(self, block: Block) -> Variant:
         specs = batch_specs(block)
-        rows = next(filter(None, specs)).shape[0]
+        rows = next(spec.shape[0] for spec in specs if spec and spec.shape.rank)
         # A batch with fewer rows than replicas runs whole, so no replica is ever empty.
         split = self._split is not None and rows >= self._split.replicas.count
         xla: Any = None

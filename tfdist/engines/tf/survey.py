@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfdist.data.batch import Batch
-from tfdist.engines.tf.programs import trace
+from tfdist.engines.tf.graph_checks import Checks, find_checks
+from tfdist.engines.tf.graph_obstacles import forward_obstacle, scoring_obstacle, variables_obstacle
+from tfdist.engines.tf.programs import Specs, trace
 from tfdist.errors import InputError, TfdistError
 from tfdist.model.calls import (
     Mode,
@@ -35,33 +37,37 @@ _CONVOLUTION_OP = re.compile(r"(Depthwise)?Conv(\d|$)")
 _STRING = tf.string.as_datatype_enum
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Survey:
     op_types: frozenset[str] = frozenset()
     has_text: bool = False
     has_ragged_or_sparse: bool = False
-    has_weights_in_custom_gradient: bool = False
+    checks: Checks = field(default_factory=Checks)
+    split_obstacle: str | None = None
     # For each trainable weight, the dtype in which its gradient is computed; None if it has none.
     gradient_dtypes: tuple[tf.DType | None, ...] = ()
 
     @property
     def has_convolutions(self) -> bool:
-        return any(_CONVOLUTION_OP.match(op_type) for op_type in self.op_types)
+        return any(map(_CONVOLUTION_OP.match, self.op_types))
 
     @property
-    def has_outside_effects(self) -> bool:
-        """Whether running the model changes something that a stateless scope cannot hold back."""
-        return bool(self.op_types & (_PYTHON_OPS | _UNSEEDED_OPS | {"PrintV2"}))
+    def calls_python(self) -> bool:
+        return bool(self.op_types & _PYTHON_OPS)
+
+    @property
+    def uses_tf_random(self) -> bool:
+        return bool(self.op_types & _UNSEEDED_OPS)
 
     @property
     def xla_obstacle(self) -> str | None:
-        if self.op_types & _PYTHON_OPS:
+        if self.calls_python:
             return "the step calls Python"
         if self.has_text:
             return "the step handles text"
         if self.has_ragged_or_sparse:
             return "the step has ragged or sparse tensors"
-        if self.op_types & _UNSEEDED_OPS:
+        if self.uses_tf_random:
             return "it would ignore the seeds of tf.random"
         if self.op_types & {"CheckNumerics", "CheckNumericsV2"}:
             return "it would skip tf.debugging.check_numerics"
@@ -69,25 +75,16 @@ class Survey:
 
 
 def survey_step(
-    model: keras.Model, mode: Mode, example: Batch, specs: Any, prefix: str, gradients: bool
+    model: keras.Model, mode: Mode, example: Batch, specs: Specs, prefix: str, for_split: bool
 ) -> Survey:
     """`specs` describes the flattened example. Creates variables, and changes none."""
     failures: list[Exception] = []
-    outputs: list[Any] = []
-    gradient_dtypes: list[tf.DType | None] = []
+    surveys: list[Survey] = []
 
     def step(leaves: list[Any]) -> None:
         batch = tf.nest.pack_sequence_as(example, leaves)
         try:
-            if has_own_step(model, mode):
-                keras_step(model, mode, batch)
-                return
-            predictions = call_model(model, batch.x, mode == "train")
-            outputs[:] = keras.tree.flatten(predictions)
-            if mode != "predict":
-                loss = _score(model, batch, predictions, mode == "train", prefix)
-                if gradients and mode == "train":
-                    gradient_dtypes[:] = _gradient_dtypes(loss, model.trainable_weights)
+            surveys.append(_survey_batch(model, mode, batch, prefix, for_split))
         except Exception as error:
             # Raised once the trace has ended, or variables made so far would never get values.
             failures.append(error)
@@ -98,20 +95,48 @@ def survey_step(
         failures.append(ValueError("text is used as a number"))  # would fail only once it ran
     if failures:
         raise refusal(model, example, prefix, failures[0])
-    return Survey(
-        op_types=frozenset(node.op for node in nodes),
-        has_text=any(getattr(spec, "dtype", None) == tf.string for spec in specs)
-        or any(getattr(output, "dtype", None) == tf.string for output in outputs),
-        has_ragged_or_sparse=any(
-            isinstance(value, tf.RaggedTensor | tf.SparseTensor)
-            for value in [*example.arrays(), *outputs]
-        ),
-        has_weights_in_custom_gradient=any(map(_wraps_weights, graph.get_operations())),
-        gradient_dtypes=tuple(gradient_dtypes),
-    )
+    survey = surveys[-1]  # a trace that makes variables is run twice
+    survey.op_types = frozenset(node.op for node in nodes)
+    survey.split_obstacle = survey.split_obstacle or variables_obstacle(graph, model)
+    return survey
 
 
-def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Any) -> None:
+def _survey_batch(
+    model: keras.Model, mode: Mode, batch: Batch, prefix: str, for_split: bool
+) -> Survey:
+    survey, training = Survey(), mode == "train"
+    ops_so_far = tf.compat.v1.get_default_graph().get_operations
+    outputs = None
+    if has_own_step(model, mode):
+        keras_step(model, mode, batch)
+        survey.split_obstacle = f"the model has its own {mode}_step"
+        checked = ops_so_far()
+    else:
+        outputs = call_model(model, batch.x, training)
+        checked = forward = ops_so_far()
+        survey.split_obstacle = forward_obstacle(forward, training)
+        if mode != "predict":
+            terms = model.losses
+            loss = _loss(model, batch, outputs, training, prefix)
+            checked = ops_so_far()
+            model.compute_metrics(batch.x, batch.y, outputs, sample_weight=batch.weights)
+            scoring = ops_so_far()[len(forward) :]
+            survey.split_obstacle = survey.split_obstacle or scoring_obstacle(
+                forward, scoring, outputs, terms
+            )
+            if for_split and training:
+                survey.gradient_dtypes = tuple(_gradient_dtypes(loss, model.trainable_weights))
+
+    survey.checks = find_checks(checked, dict(batch.named_arrays()))
+    tensors = [*batch.arrays(), *keras.tree.flatten(outputs)]
+    survey.has_text = any(getattr(tensor, "dtype", None) == tf.string for tensor in tensors)
+    if any(isinstance(tensor, tf.RaggedTensor | tf.SparseTensor) for tensor in tensors):
+        survey.has_ragged_or_sparse = True
+        survey.split_obstacle = "the model takes or returns ragged or sparse tensors"
+    return survey
+
+
+def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Specs) -> None:
     """Make the variables that a model from a strategy's scope lacks, as distributed ones.
 
     Whatever fails here fails again in the survey, which explains it.
@@ -123,7 +148,8 @@ def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Any) -
         with suppress(Exception):
             predictions = call_model(model, batch.x, mode == "train")
             if mode != "predict":
-                _score(model, batch, predictions, mode == "train", prefix="")
+                _loss(model, batch, predictions, mode == "train", prefix="")
+                model.compute_metrics(batch.x, batch.y, predictions, sample_weight=batch.weights)
 
     def run_own_step(leaves: list[Any]) -> None:
         with suppress(Exception):
@@ -152,13 +178,11 @@ def refusal(model: keras.Model, example: Batch, prefix: str, error: Exception) -
     return explained
 
 
-def _score(model: keras.Model, batch: Batch, predictions: Any, training: bool, prefix: str) -> Any:
+def _loss(model: keras.Model, batch: Batch, predictions: Any, training: bool, prefix: str) -> Any:
     if not reads_own_targets(model):
         # Only now are the names of a subclassed model's outputs known.
         Outputs(model, predictions).align(batch, prefix)
-    loss = compute_loss(model, batch, predictions, training)
-    model.compute_metrics(batch.x, batch.y, predictions, sample_weight=batch.weights)
-    return loss
+    return compute_loss(model, batch, predictions, training)
 
 
 def _gradient_dtypes(loss: tf.Tensor, weights: list[keras.Variable]) -> list[tf.DType | None]:
@@ -178,12 +202,3 @@ def _all_nodes(graph: tf.Graph) -> Iterator[Any]:
     yield from definition.node
     for function in definition.library.function:
         yield from function.node_def
-
-
-def _wraps_weights(op: tf.Operation) -> bool:
-    """Whether this is a `tf.custom_gradient` or `keras.remat` that found variables in its body."""
-    return (
-        op.type == "IdentityN"
-        and "_gradient_op_type" in op.node_def.attr
-        and any(tensor.op.type == "ReadVariableOp" for tensor in op.inputs)
-    )

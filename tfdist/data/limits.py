@@ -1,0 +1,41 @@
+"""Token ids and class labels that are out of range.
+
+Keras on a CPU raises on them. XLA and GPUs clamp an id and turn a label into NaN, with no word.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tfdist.data.batch import Batch
+from tfdist.errors import InputError
+
+
+class Limit(NamedTuple):
+    array: str  # as `Batch.named_arrays` names it
+    kind: Literal["ids", "labels"]
+    size: int
+
+
+def check_limits(batch: Batch, limits: Sequence[Limit], prefix: str, whole: bool) -> Batch:
+    """`whole` says that the batch is all of the data, so that its row numbers are the user's."""
+    arrays = dict(batch.named_arrays()) if limits else {}
+    for name, kind, count in limits:
+        values = arrays.get(name)
+        lowest = -count if kind == "ids" else 0  # Keras counts a negative id from the end
+        if not isinstance(values, np.ndarray) or not values.size:
+            continue
+        if values.min() < lowest or values.max() >= count:
+            index = tuple(np.argwhere((values < lowest) | (values >= count))[0])
+            found = f"{values[index]} in row {index[0]}{'' if whole else ' of a batch'}"
+            raise InputError(
+                f"{prefix}{name} has {found}, but the Embedding that reads it has input_dim="
+                f"{count}. Use ids below that, or raise input_dim."
+                if kind == "ids"
+                else f"{prefix}{name} has {found}, but the model tells {count} classes apart. "
+                f"Number the classes from 0 to {count - 1}, or widen the last layer."
+            )
+    return batch
