@@ -31,6 +31,17 @@ def subclassed():
     return model
 
 
+class Tagger(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = layers.Embedding(12, 4), layers.Dense(3)
+        self.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        self(TOKENS)
+
+    def call(self, tokens):
+        return self.head(self.embedding(tokens))
+
+
 def uncompiled():
     return keras.Sequential([keras.Input((FEATURES,)), layers.Dense(1)])
 
@@ -80,6 +91,8 @@ REFUSALS = [
     (mlp, {"x": [[1.0], [1.0, 2.0]]}, "pad rows of unequal length"),
     (tagger, {"x": changed(TOKENS, 39, 2, 12), "y": TOKENS}, "12 in row 39.*input_dim=12"),
     (tagger, {"x": TOKENS, "y": changed(TOKENS, 39, 2, 3)}, "3 in row 39.*from 0 to 2"),
+    (Tagger, {"x": changed(TOKENS, 38, 2, 12), "y": TOKENS}, "12 in row 38.*input_dim=12"),
+    (Tagger, {"x": TOKENS, "y": changed(TOKENS, 38, 2, -1)}, "-1 in row 38.*from 0 to 2"),
     (
         two_output_model,
         {"y": TARGETS, "class_weight": {0: 1, 1: 2}},

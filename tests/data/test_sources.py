@@ -1,6 +1,7 @@
 """Every kind of data trains the model that the same batches would under `model.fit`."""
 
 import itertools
+import threading
 
 import keras
 import numpy as np
@@ -95,6 +96,7 @@ def test_arrays_too_large_for_the_device_stream_in_the_same_order(monkeypatch):
     "arguments",
     [
         {"x": X, "y": Y, "steps_per_epoch": 4},
+        {"x": DATASET.batch(8), "validation_data": DATASET.batch(4), "validation_steps": 0},
         {"x": X, "y": Y, "batch_size": 8, "steps_per_epoch": 2},
         {
             "x": DATASET.batch(8),
@@ -140,6 +142,22 @@ def test_a_loaders_error_reaches_the_caller():
 
     with pytest.raises(OSError, match="the disk is gone"):
         tfdist.fit(quick_mlp(), failing(), verbose=0, strategy="single")
+
+
+def test_a_loader_that_hangs_does_not_hold_up_ctrl_c():
+    released = threading.Event()
+
+    def hanging():
+        yield from BATCHES[:2]
+        released.wait()
+
+    def interrupt(batch, logs):
+        raise KeyboardInterrupt
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tfdist.fit(quick_mlp(), hanging(), callbacks=[callback], verbose=0, strategy="single")
+    released.set()
 
 
 def test_a_pydataset_hears_of_each_epoch_once():

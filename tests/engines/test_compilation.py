@@ -110,3 +110,24 @@ def test_a_step_that_xla_cannot_compile_runs_without_and_says_so(strategy):
     assert not found.plan.xla
     assert_same_logs(found.history, expected.history)
     assert_same_weights(ours, stock)
+
+
+def test_a_models_assertions_are_not_compiled_away():
+    def checked(x):
+        with tf.control_dependencies([tf.debugging.assert_less(x, 0.0, "too large")]):
+            return tf.identity(x)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+        tfdist.fit(mlp(layers.Lambda(checked, (8,))), X, Y, strategy="single", **QUIET)
+
+
+def test_a_callback_may_compile_the_model_again():
+    class Recompile(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.compile("sgd", "mae")
+            self.model.make_train_function()
+
+    stock, ours = quick_mlp(), quick_mlp()
+    stock.fit(X, Y, epochs=2, callbacks=[Recompile()], **QUIET)
+    tfdist.fit(ours, X, Y, epochs=2, callbacks=[Recompile()], **QUIET)
+    assert_same_weights(ours, stock)

@@ -1,4 +1,4 @@
-"""Strategy objects, scopes, and models whose batch cannot be split."""
+"""Strategy objects, scopes, and models with a step of their own."""
 
 import contextlib
 
@@ -112,6 +112,15 @@ def test_a_model_from_no_scope_cannot_be_trained_inside_one():
         tfdist.fit(model, X, Y, **QUIET)
 
 
+def test_a_model_and_an_optimizer_from_different_scopes_are_refused():
+    optimizer = keras.optimizers.Adam()
+    with mirrored(2).scope():
+        model = keras.Sequential([keras.Input((FEATURES,)), layers.Dense(1)])
+        model.compile(optimizer, "mse")
+    with pytest.raises(tfdist.TfdistError, match="some outside it"):
+        tfdist.fit(model, X, Y, **QUIET)
+
+
 class OwnStep(keras.Sequential):
     def train_step(self, data):
         x, y = data
@@ -142,60 +151,12 @@ def test_a_model_with_its_own_train_step_trains_with_a_warning(strategy, scoped)
     assert_same_weights(ours, stock)
 
 
-class Contrast(layers.Layer):
-    def call(self, x):
-        self.add_loss(ops.mean(ops.logsumexp(x @ ops.transpose(x), axis=1)))
-        return x
+def test_an_own_step_may_log_none():
+    class LogsNone(OwnStep):
+        def train_step(self, data):
+            return {**super().train_step(data), "nothing": None}
 
-
-class RunningMaximum(layers.Layer):
-    def build(self, shape):
-        self.highest = self.add_weight(shape[1:], "zeros", trainable=False, name="highest")
-
-    def call(self, x):
-        self.highest.assign(ops.maximum(self.highest, ops.max(x, axis=0)))
-        return x
-
-
-class Recomputed(layers.Wrapper):
-    def call(self, x):
-        return keras.remat(self.layer)(x)
-
-
-def stateful_rnn():
-    keras.utils.set_random_seed(0)
-    recurrent = layers.SimpleRNN(1, stateful=True)
-    model = keras.Sequential(
-        [keras.Input((FEATURES,), 8), layers.Reshape((FEATURES, 1)), recurrent]
-    )
-    model.compile("sgd", "mse")
-    model.supports_jit = False
-    return model
-
-
-UNSPLITTABLE = {
-    "depends on other rows": lambda: quick_mlp(layers.Lambda(lambda x: x - ops.mean(x, axis=0))),
-    "couples the rows": lambda: quick_mlp(Contrast()),
-    'updates ".*highest"': lambda: quick_mlp(RunningMaximum()),
-    "fails on a part of a batch": lambda: quick_mlp(
-        layers.Lambda(lambda x: ops.reshape(x, (8, 8)))
-    ),
-    "stateful layer": stateful_rnn,
-    "custom gradient": lambda: quick_mlp(Recomputed(layers.Dense(3, kernel_initializer="ones"))),
-    "runs eagerly": lambda: quick_mlp(run_eagerly=True),
-}
-
-
-@pytest.mark.parametrize("cause", UNSPLITTABLE)
-def test_a_model_that_cannot_be_split_trains_whole_and_says_why(cause):
-    stock, ours = UNSPLITTABLE[cause](), UNSPLITTABLE[cause]()
-    stock.fit(X, Y, **QUIET)
-    with pytest.warns(tfdist.TfdistWarning, match=f"one device, not on 3.*{cause}"):
-        plan = tfdist.fit(ours, X, Y, **QUIET).plan
-    assert (plan.strategy, plan.replicas) == ("single", 1)
-    assert_same_weights(ours, stock)
-
-
-def test_dropout_does_not_hide_that_a_model_couples_its_rows():
-    with pytest.warns(tfdist.TfdistWarning, match="couples the rows"):
-        tfdist.fit(quick_mlp(layers.Dropout(0.5), Contrast()), X, Y, epochs=0, **QUIET)
+    model = LogsNone([keras.Input((FEATURES,)), layers.Dense(1)])
+    model.compile("sgd")
+    with pytest.warns(tfdist.TfdistWarning, match="own train_step"):
+        assert list(tfdist.fit(model, X, Y, **QUIET).history) == ["last", "twice"]

@@ -48,6 +48,7 @@ def test_a_strategy_that_cannot_run_is_an_error(hardware, requested, message):
         (LAPTOP, {"convolutions": True}, False),
         (LAPTOP, {"convolutions": True, "jit_compile": True}, True),
         (LAPTOP, {"half_precision": True}, False),
+        (LAPTOP, {"checks_data": True}, False),
         (LAPTOP, {"trains": False}, False),
         (Hardware("tensorflow", xla_linked=False), {"jit_compile": True}, False),
         (REHEARSAL, {}, False),

@@ -144,7 +144,7 @@ class TensorFlowEngine:
         self, mode: Mode, example: Batch, survey: Survey
     ) -> tuple[CompiledStep, StepTraits]:
         model, layers, split = self._model, all_layers(self._model), None
-        obstacle = survey.split_obstacle or evident_obstacle(layers, example)
+        obstacle = evident_obstacle(layers, example) or survey.split_obstacle
         if self._replicas and not obstacle:
             split = self._split_step(self._replicas, mode, example, survey)
             obstacle = split.rules.obstacle
