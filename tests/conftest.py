@@ -1,22 +1,36 @@
+"""The tests run on the backend that KERAS_BACKEND names; by default on TensorFlow."""
+
 import gc
+import importlib.util
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 import tfdist
 
-tfdist.setup(cpu_devices=3, backend="tensorflow")
+BACKEND = os.environ.get("KERAS_BACKEND") or "tensorflow"
+tfdist.setup(cpu_devices=8 if BACKEND == "jax" else 3, backend=BACKEND)
 
 import keras  # noqa: E402
 import pytest  # noqa: E402
-from tensorflow_datasets.core.utils import gcs_utils  # noqa: E402
 
-gcs_utils._is_gcs_disabled = True
+if importlib.util.find_spec("tensorflow_datasets"):
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True
 # Tracing makes many objects, and each collection would walk all that the frameworks have loaded.
 gc.freeze()
 gc.set_threshold(50_000, 20, 20)
 
 pytest.register_assert_rewrite("tests.support", "tests.parity.oracle")
+
+# `scripts/test-builds` runs these, each in the environment that it is for.
+collect_ignore = ["builds", "engines/tf" if BACKEND == "jax" else "engines/jax"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engines", help="The parity suite's engines, if not the usual ones.")
 
 
 @pytest.fixture(autouse=True)

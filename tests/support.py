@@ -7,13 +7,15 @@ import textwrap
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers
 
 FEATURES = 5
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
 def mirrored(devices):
+    import tensorflow as tf
+
     names = [f"CPU:{index}" for index in range(devices)]
     return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
@@ -42,7 +44,7 @@ def mlp(*middle, optimizer="sgd", loss="mse", outputs=1, **compile_arguments):
 def quick_mlp(*middle, **arguments):
     """For tests that are not about XLA, whose compilation takes most of a short test's time."""
     model = mlp(*middle, **arguments)
-    model.supports_jit = False
+    model.supports_jit = not ON_TENSORFLOW  # JAX is slower still without
     return model
 
 

@@ -4,18 +4,24 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import tfdist
 from tests.parity.models import Subclassed, compiled, several_inputs, tagger
-from tests.support import FEATURES, mlp, quick_mlp, regression, two_output_model, two_targets
+from tests.support import (
+    FEATURES,
+    ON_TENSORFLOW,
+    mlp,
+    quick_mlp,
+    regression,
+    two_output_model,
+    two_targets,
+)
 
 X, Y = regression(40)
 _, TARGETS = two_targets(40)
 TIME, EVENT = TARGETS.values()
 FRAME = pd.DataFrame(X, columns=["age", "dose", "size", "grade", "nodes"])
-DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
 TOKENS = np.ones((40, 6), "int32")
 
 
@@ -67,7 +73,6 @@ REFUSALS = [
     ),
     (mlp, {"sample_weight": np.ones(3)}, "sample_weight has 3 rows"),
     (mlp, {"x": X[:0], "y": Y[:0]}, "x has no rows"),
-    (mlp, {"x": DATASET.take(0), "y": None}, "data has no rows"),
     (mlp, {"x": None}, "x is missing"),
     (mlp, {"x": "data.csv"}, "x is a str"),
     (mlp, {"y": None}, "no targets"),
@@ -104,11 +109,6 @@ REFUSALS = [
         'Did you mean "event-output"',
     ),
     (mlp, {"class_weight": {0: 1}, "sample_weight": Y}, "cannot be used together"),
-    (mlp, {"x": DATASET}, "must supply the targets"),
-    (mlp, {"x": {"train": DATASET}, "y": None}, "dict of datasets"),
-    (mlp, {"x": DATASET.repeat(), "y": None}, "never ends.*steps_per_epoch"),
-    (mlp, {"validation_data": DATASET.repeat()}, "never ends.*validation_steps"),
-    (mlp, {"x": DATASET, "y": None, "validation_split": 0.2}, "validation_split needs arrays"),
     (mlp, {"validation_split": 0.99}, "leaves none for training"),
     (mlp, {"validation_split": 20}, "between 0 and 1"),
     (mlp, {"batch_size": 0}, "batch_size is 0"),
@@ -116,9 +116,22 @@ REFUSALS = [
     (mlp, {"epochs": None}, "epochs is None"),
     (mlp, {"callbacks": [keras.callbacks.EarlyStopping]}, "Pass instances"),
     (mlp, {"strategy": "mirored"}, 'Did you mean "mirrored"'),
-    (mlp, {"strategy": "tpu"}, 'no "tpu" strategy'),
+    (mlp, {"strategy": "tpu"}, "needs a TPU"),
+    (mlp, {"strategy": "pipeline"}, 'no "pipeline" strategy'),
     (mlp, {"checkpoint_dir": "saved"}, "does not support checkpoint_dir"),
 ]
+if ON_TENSORFLOW:
+    import tensorflow as tf
+
+    DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
+    REFUSALS += [
+        (mlp, {"x": DATASET.take(0), "y": None}, "data has no rows"),
+        (mlp, {"x": DATASET}, "must supply the targets"),
+        (mlp, {"x": {"train": DATASET}, "y": None}, "dict of datasets"),
+        (mlp, {"x": DATASET.repeat(), "y": None}, "never ends.*steps_per_epoch"),
+        (mlp, {"validation_data": DATASET.repeat()}, "never ends.*validation_steps"),
+        (mlp, {"x": DATASET, "y": None, "validation_split": 0.2}, "validation_split needs arrays"),
+    ]
 
 
 @pytest.mark.parametrize(("build", "arguments", "message"), REFUSALS, ids=[r[2] for r in REFUSALS])

@@ -8,16 +8,20 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from tfdist.api import evaluate, fit, is_chief, predict, rank, setup, size
-from tfdist.errors import TfdistError, TfdistWarning
+from tfdist.api import check, evaluate, fit, is_chief, predict, rank, setup, size
+from tfdist.errors import Finding, TfdistError, TfdistWarning
 from tfdist.planning.plan import Plan
+from tfdist.planning.report import Report
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Finding",
     "Plan",
+    "Report",
     "TfdistError",
     "TfdistWarning",
+    "check",
     "evaluate",
     "fit",
     "is_chief",

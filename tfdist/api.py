@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-import random
+import inspect
 from collections.abc import Collection
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from tfdist.errors import InputError
-from tfdist.hardware.backend import load_backend
+from tfdist.errors import InputError, TfdistError, findings_of
+from tfdist.hardware.backend import configured_backend, load_backend, loaded_backend
+from tfdist.hardware.detect import describe_machine, detect_hardware, devices_module
 from tfdist.hardware.launcher import current_job
+from tfdist.planning.backend import choose_backend
+from tfdist.planning.machine_checks import check_machine
+from tfdist.planning.report import Report
 
 if TYPE_CHECKING:
     import keras
 
 
 def setup(cpu_devices: int | None = None, backend: str | None = None) -> None:
-    """Prepare this process. Optional, and safe to call twice; call it before building a model.
+    """Prepare this process. Call it before importing Keras or TensorFlow; safe to call twice.
 
     Args:
         cpu_devices: Make this many logical CPU devices that count as accelerators, to rehearse
             a run on several devices anywhere. Unset, GPUs get memory growth turned on.
-        backend: The Keras backend to load; "tensorflow" is the only one in this release.
+        backend: "tensorflow" or "jax". Unset, it is the one that KERAS_BACKEND or keras.json
+            names, or else the one that can reach this machine's accelerator.
     """
     if cpu_devices is not None and (type(cpu_devices) is not int or cpu_devices < 1):
         raise InputError(f"cpu_devices is {cpu_devices!r}. Pass a whole number of at least 1.")
-    load_backend(backend)
-    from tfdist.hardware.devices import configure_devices
-
-    configure_devices(cpu_devices)
+    devices_module(_load_backend(backend)).configure(cpu_devices)
 
 
 def rank() -> int:
@@ -81,7 +84,7 @@ def fit(
     global batch, and `class_weight` may be given for each output: `{"name": {0: 1.0, 1: 5.0}}`.
 
     Args:
-        strategy: "auto", "single", "mirrored", or a `tf.distribute.Strategy` over local devices.
+        strategy: "auto", "single", "mirrored", "tpu", or a local `tf.distribute.Strategy`.
         seed: Fixes the shuffle order. Unset, that follows `keras.utils.set_random_seed`.
         sharded_input, compression, stall_timeout: For jobs of several processes. They change
             nothing in one.
@@ -94,54 +97,14 @@ def fit(
     Raises:
         TfdistError: Before the first step, if the model, data or hardware cannot be used.
     """
-    load_backend()
+    given = SimpleNamespace(**locals())
+    _load_backend()
     import keras
 
-    from tfdist.data.batch import Batch
-    from tfdist.data.sources import open_source, open_split
-    from tfdist.model.reading import reading_for
     from tfdist.training import arguments, loop
-    from tfdist.training.call import Call
+    from tfdist.training.fitting import prepare_fit
 
-    arguments.refuse_unreleased(
-        checkpoint_dir=checkpoint_dir is not None,
-        checkpoint_every=checkpoint_every != "epoch",
-        resume_from=resume_from is not None,
-        time_limit=time_limit is not None,
-    )
-    arguments.check_counts(0, optional=False, epochs=epochs, initial_epoch=initial_epoch)
-    arguments.check_counts(0, seed=seed)
-    arguments.check_counts(1, batch_size=batch_size, validation_batch_size=validation_batch_size)
-    # To Keras, 0 or -1 steps means all of them.
-    arguments.check_counts(-1, steps_per_epoch=steps_per_epoch, validation_steps=validation_steps)
-    arguments.check_choice("shuffle", shuffle, True, False, None, "batch")
-    arguments.check_choice("compression", compression, None, "float16")
-    arguments.check_validation(validation_split, validation_freq)
-    call = Call(model, "fit", strategy, callbacks, verbose, micro_batch_size)
-
-    if seed is None:
-        seed = random.getrandbits(32) if shuffle else 0
-    reading = reading_for(
-        model, "train", class_weight, batch_size, steps_per_epoch, shuffle=shuffle, seed=seed
-    )
-    held_out_reading = reading_for(
-        model,
-        "test",
-        batch_size=validation_batch_size or batch_size,
-        steps=validation_steps,
-        splits=("validation", "test"),
-        prefix="validation ",
-    )
-    data, held_out = Batch(x, y, sample_weight), None
-    if validation_split and validation_data is None:
-        source, held_out = open_split(data, validation_split, reading, held_out_reading)
-    else:
-        source = open_source(data, reading)
-    if validation_data is not None:
-        held_out = open_source(Batch.unpack(validation_data), held_out_reading)
-
-    training = call.runner("train", source, reading)
-    validation = call.runner("test", held_out, held_out_reading) if held_out else None
+    call, training, validation = prepare_fit(given)
     if verbose != 0:
         print(training.step.plan, flush=True)
     epochs = arguments.capped("epochs", epochs, keras.config.max_epochs())
@@ -164,7 +127,7 @@ def evaluate(
     micro_batch_size: int | str = "auto",
 ) -> Any:
     """`model.evaluate` on the hardware that is there. Each row counts once. See `fit`."""
-    load_backend()
+    _load_backend()
     from tfdist.data.batch import Batch
     from tfdist.data.sources import open_source
     from tfdist.model.calls import results_in_order
@@ -194,7 +157,7 @@ def predict(
     micro_batch_size: int | str = "auto",
 ) -> Any:
     """`model.predict` on the hardware that is there: each row once, in order. See `fit`."""
-    load_backend()
+    _load_backend()
     from tfdist.data.batch import Batch
     from tfdist.data.sources import open_source
     from tfdist.model.reading import reading_for
@@ -206,3 +169,30 @@ def predict(
     call = Call(model, "predict", strategy, callbacks, verbose, micro_batch_size)
     reading = reading_for(model, "predict", None, batch_size, steps, splits=("test", "validation"))
     return loop.predict(call, call.runner("predict", open_source(Batch(x), reading), reading))
+
+
+def check(model: Any = None, x: Any = None, y: Any = None, **fit_arguments: Any) -> Report:
+    """The checks that `fit` runs first, as a report. Trains nothing and repairs nothing.
+
+    With no model it checks the machine and its builds. With no data it checks the layers on
+    made-up rows, if the model declares its inputs. An unbuilt model gets built.
+    """
+    given = inspect.signature(fit).bind(model, x, y, **fit_arguments)
+    given.apply_defaults()
+    try:
+        hardware = detect_hardware(_load_backend())
+    except TfdistError as error:
+        return Report(findings_of(error))
+    findings = check_machine(hardware, given.arguments["strategy"])
+    if model is not None:
+        from tfdist.training.checking import check_call
+
+        findings += check_call(SimpleNamespace(**given.arguments))
+    return Report(tuple(dict.fromkeys(findings)))
+
+
+def _load_backend(requested: str | None = None) -> str:
+    backend = requested or loaded_backend() or configured_backend()
+    backend = backend or choose_backend(describe_machine())
+    load_backend(backend)
+    return backend

@@ -7,6 +7,26 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+# Begins a fix that ends with a call of `tfdist.setup`.
+RESTART = "Restart the process or kernel, and before importing keras or tensorflow, call"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of a check. `code` is stable, and docs/troubleshooting.md lists each."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix} [{self.code}]"
 
 
 class TfdistError(Exception):
@@ -21,17 +41,53 @@ class HardwareError(TfdistError, RuntimeError):
     """The requested backend, devices or strategy cannot run in this process."""
 
 
+class CheckError(HardwareError):
+    """Checks have failed. Its arguments are their findings."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
+
+
 class TfdistWarning(UserWarning):
     """The run goes on, but something differs from what the user may expect."""
 
 
-def warn(message: str) -> None:
+def warn(message: str | Finding) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
     package = os.path.dirname(__file__) + os.sep
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, TfdistWarning, stacklevel=level)
+    warnings.warn(TfdistWarning(message), stacklevel=level)
+
+
+def act_on(findings: Iterable[Finding]) -> None:
+    """Give the warnings, and raise the errors."""
+    findings = list(findings)
+    for finding in findings:
+        if finding.severity == "warning":
+            warn(finding)
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        raise CheckError(*errors)
+
+
+def findings_of(raised: TfdistError | TfdistWarning) -> tuple[Finding, ...]:
+    """Any error or warning of ours, as findings. A plain message's first sentence is its cause."""
+    if isinstance(raised.args[0], Finding):
+        return raised.args
+    cause, stop, fix = str(raised).partition(". ")
+    if isinstance(raised, TfdistWarning):
+        return (Finding("caution", "warning", cause + stop.strip(), fix),)
+    code = "bad-input" if isinstance(raised, InputError) else "cannot-run"
+    return (Finding(code, "error", cause + stop.strip(), fix),)
+
+
+def too_late_for_cpu_devices(framework: str, count: int) -> HardwareError:
+    return HardwareError(
+        f"{framework} has already started, so it cannot make {count} CPU devices now. Call "
+        f"`tfdist.setup(cpu_devices={count})` before any model or tensor is made; in a "
+        "notebook, restart the kernel first."
+    )
 
 
 def did_you_mean(name: object, choices: Iterable[object]) -> str:

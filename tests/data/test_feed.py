@@ -19,7 +19,7 @@ def batches_in(epoch_blocks):
 
 
 def open_feed(source, steps=None, one_by_one=False):
-    return feed.Feed(source, steps, place=lambda arrays: arrays, one_by_one=one_by_one)
+    return feed.Feed(source, steps, place=lambda arrays, *_: arrays, one_by_one=one_by_one)
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")

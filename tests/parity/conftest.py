@@ -2,22 +2,33 @@
 
 import pytest
 
+from tests import rehearsal
 from tests.parity.oracle import Engine
-from tests.support import mirrored
+from tests.support import ON_TENSORFLOW, mirrored
 
+# Each takes pytest's monkeypatch.
 ENGINES = {
-    "single": lambda: Engine("single", 1),
-    "mirrored-2": lambda: Engine(mirrored(2), 2),
-    "mirrored-3": lambda: Engine("mirrored", 3),
+    "single": lambda _: Engine("single", 1),
+    "mirrored-2": lambda _: Engine(mirrored(2), 2),
+    "mirrored-3": lambda _: Engine("mirrored", 3),
+    "tpu-3": lambda patch: Engine(rehearsal.tensorflow_tpu(patch, 3), 3, holds_text=False),
+    "jax-single": lambda _: Engine("single", 1, holds_text=False),
+    "jax-mirrored-3": lambda patch: Engine(rehearsal.jax_mirrored(patch, 3), 3, holds_text=False),
+    "jax-mirrored-8": lambda _: Engine("mirrored", 8, holds_text=False),
+    "jax-tpu-8": lambda patch: Engine(rehearsal.jax_tpu(patch), 8, holds_text=False),
 }
+USUAL = ["single", "mirrored-2", "mirrored-3"]  # the TPU's rehearsal takes as long again
+if not ON_TENSORFLOW:
+    USUAL = [name for name in ENGINES if name.startswith("jax-")]
 
 
 @pytest.hookimpl(trylast=True)  # so that a case's engines run in a row and share its oracle
 def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
-        metafunc.parametrize("engine", ENGINES, indirect=True)
+        asked = metafunc.config.getoption("engines")
+        metafunc.parametrize("engine", asked.split(",") if asked else USUAL, indirect=True)
 
 
 @pytest.fixture
-def engine(request):
-    return ENGINES[request.param]()
+def engine(request, monkeypatch):
+    return ENGINES[request.param](monkeypatch)

@@ -1,10 +1,11 @@
 """The models of the parity suite that take more than a line."""
 
+import importlib
+
 import keras
-import tensorflow as tf
 from keras import layers, ops
 
-from tests.support import FEATURES, mlp, two_output_model
+from tests.support import FEATURES, ON_TENSORFLOW, mlp, two_output_model
 from tfdist.survival import DeepHit, DeepHitLoss
 
 
@@ -86,7 +87,10 @@ def regularized_embedding():
 
 def string_lookup():
     colour, size = keras.Input((1,), dtype="string", name="colour"), keras.Input((1,), name="size")
-    ids = layers.StringLookup(vocabulary=["red", "green", "blue"])(colour)
+    if ON_TENSORFLOW:
+        ids = layers.StringLookup(vocabulary=["red", "green", "blue"])(colour)
+    else:  # Keras has no lookup without TensorFlow, and the text is refused before this runs
+        ids = layers.Lambda(lambda text: text, output_shape=(1,))(colour)
     hidden = layers.Concatenate()([layers.Flatten()(layers.Embedding(4, 3)(ids)), size])
     return compiled(
         keras.Model({"colour": colour, "size": size}, layers.Dense(1)(hidden)), "adam", "mse"
@@ -120,7 +124,8 @@ def saturated(activation):
 
 
 def raw_sigmoid():
-    return layers.Lambda(tf.sigmoid, output_shape=(1,))
+    framework = importlib.import_module("tensorflow" if ON_TENSORFLOW else "jax")
+    return layers.Lambda(framework.nn.sigmoid, output_shape=(1,))
 
 
 def output_without_loss(**compile_arguments):

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
+import pytest
 
 import tfdist
+from tests.support import ON_TENSORFLOW
 
 ROUNDING = 1e-5
 
@@ -17,6 +18,19 @@ ROUNDING = 1e-5
 class Engine(NamedTuple):
     strategy: object  # what is passed as `strategy=`
     replicas: int
+    holds_text: bool = True
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
 
 
 @dataclass
@@ -67,6 +81,10 @@ class Case:
             return dict(
                 zip(("x", "y", "sample_weight"), take(np.concatenate(batches)), strict=False)
             )
+        if not ON_TENSORFLOW:
+            return {"x": Batches(list(map(take, batches)))}
+        import tensorflow as tf
+
         specs = keras.tree.map_structure(
             lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype), self.data
         )
@@ -80,6 +98,11 @@ def assert_parity(case, engine):
         assert history.plan.replicas == engine.replicas, history.plan
         return history
 
+    has_text = any(array.dtype.kind == "U" for array in keras.tree.flatten(case.data))
+    if has_text and not engine.holds_text:
+        with pytest.raises(tfdist.TfdistError, match=r"cannot hold text.*\[text-tensor\]"):
+            case.run(fit)
+        return
     found = case.run(fit)
     assert list(found) == list(case.expected)
     distances = {name: _distance(found[name], case.expected[name]) for name in found}
@@ -91,7 +114,8 @@ def assert_parity(case, engine):
 
 
 def _for_keras(array):
-    return tf.constant(array) if array.dtype.kind == "U" else array  # it takes no NumPy text
+    is_text = array.dtype.kind == "U" and ON_TENSORFLOW  # Keras takes no NumPy text
+    return keras.ops.convert_to_tensor(array) if is_text else array
 
 
 def _distance(found, expected):

@@ -6,8 +6,8 @@ import re
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import callbacks
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 import tfdist
 from tests.support import (
@@ -73,7 +73,7 @@ def test_callbacks_that_write_files_write_the_same(engine, tmp_path):
         return sorted(
             (path.parent.name, re.sub(r"_\d+", "", value.tag), event.step)
             for path in (tmp_path / side / "board").glob("*/events*")
-            for event in tf.compat.v1.train.summary_iterator(str(path))
+            for event in EventFileLoader(str(path)).Load()
             for value in event.summary.value
         )
 

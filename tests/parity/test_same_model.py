@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from keras import layers, optimizers
 
+from tests import rehearsal
 from tests.parity import models
 from tests.parity.oracle import Case, Engine, assert_parity
-from tests.support import mirrored, mlp, regression, two_output_model, two_targets
+from tests.support import mlp, regression, two_output_model, two_targets
 
 RANDOM = np.random.default_rng(0)
 X, Y = regression(40)  # five batches of 8: four epochs make the contract's 20 steps
@@ -103,7 +104,9 @@ CASES = {
     ),
     "DeepHit": Case(models.deephit, (UNEVEN[0], SURVIVAL), {"validation_split": 0.25}),
     "a saturated sigmoid": Case(lambda: models.saturated(layers.Activation("sigmoid")), (X, EVENT)),
-    "a saturated tf.sigmoid": Case(lambda: models.saturated(models.raw_sigmoid()), (X, EVENT)),
+    "a saturated sigmoid of the backend's": Case(
+        lambda: models.saturated(models.raw_sigmoid()), (X, EVENT)
+    ),
     # Optimizers
     "clipnorm and a schedule": with_optimizer(
         lambda: optimizers.SGD(optimizers.schedules.CosineDecay(0.1, 15), 0.9, clipnorm=0.05)
@@ -157,6 +160,8 @@ CASES = {
 }
 
 
+# What a TPU does slowly is warned of; no other warning is expected.
+@pytest.mark.filterwarnings(r"ignore:.*(\[tpu-float16\]|does not divide by 3 cores)")
 @pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_trains_the_model_that_one_device_would(name, engine):
@@ -164,7 +169,7 @@ def test_trains_the_model_that_one_device_would(name, engine):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_any_rows_batch_size_and_device_count_give_the_same_model(seed):
+def test_any_rows_batch_size_and_device_count_give_the_same_model(seed, monkeypatch):
     random = np.random.default_rng(seed)
     rows, batch_size, devices = random.integers(1, 50), random.integers(1, 20), seed % 3 + 1
     arguments = {"batch_size": int(batch_size), "epochs": 2}
@@ -173,4 +178,4 @@ def test_any_rows_batch_size_and_device_count_give_the_same_model(seed):
         (regression(rows, seed)[0], random.integers(0, 2, (rows, 1))),
         arguments,
     )
-    assert_parity(case, Engine(mirrored(devices), devices))
+    assert_parity(case, Engine(rehearsal.any_count(monkeypatch, devices), devices))

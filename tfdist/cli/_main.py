@@ -13,12 +13,12 @@ from types import ModuleType
 
 from absl import flags
 
-from tfdist.cli import _fit, _predict
+from tfdist.cli import _doctor, _fit, _predict
 from tfdist.errors import InputError, TfdistError, did_you_mean
 
 # A command is a module with a docstring, USAGE, define_flags(values), run(values) -> result,
-# and describe(result) -> text.
-COMMANDS: dict[str, ModuleType] = {"fit": _fit, "predict": _predict}
+# and describe(result) -> text. A result whose "ok" is false is a failure.
+COMMANDS: dict[str, ModuleType] = {"doctor": _doctor, "fit": _fit, "predict": _predict}
 
 EXTRA_OF_MODULE = {
     "importlib_resources": "tfds",
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
-            _dispatch(arguments)
+            return 0 if _dispatch(arguments) else 1
     except (TfdistError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -52,19 +52,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    return 0
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str]) -> bool:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_overview())
-        return
+        return True
     name = arguments[0]
     if name == "--version":
         from importlib.metadata import version
 
         print(f"tfdist {version('tfdist')}")
-        return
+        return True
     if name not in COMMANDS:
         raise InputError(
             f'"{name}" is not a command.{did_you_mean(name, COMMANDS)} '
@@ -75,12 +74,13 @@ def _dispatch(arguments: list[str]) -> None:
     flags.DEFINE_bool("json", False, "Print only the result, as JSON.", flag_values=values)
     if {"-h", "--help"} & set(arguments):
         print(_help(command, values))
-        return
+        return True
     _parse(values, arguments)
     # Progress, and whatever a user's own model prints, must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr if values.json else sys.stdout):
         result = command.run(values)
     print(json.dumps(result, indent=2) if values.json else command.describe(result))
+    return bool(result.get("ok", True))
 
 
 def _parse(values: flags.FlagValues, arguments: list[str]) -> None:

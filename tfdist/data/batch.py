@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,6 +36,12 @@ class Batch(NamedTuple):
     def arrays(self) -> list[Any]:
         return [array for array in keras.tree.flatten(self) if array is not None]
 
+    def holding(self, arrays: Iterable[Any]) -> Batch:
+        """The same nesting, with these in the place of `arrays()`."""
+        given = iter(arrays)
+        leaves = [None if leaf is None else next(given) for leaf in keras.tree.flatten(self)]
+        return keras.tree.pack_sequence_as(self, leaves)
+
     def named_arrays(self) -> Iterator[tuple[str, Any]]:
         for name, part in zip(PART_NAMES, self, strict=True):
             yield from named_leaves(name, part)
@@ -43,6 +49,11 @@ class Batch(NamedTuple):
     @property
     def rows(self) -> int:
         return next((int(array.shape[0]) for array in self.arrays() if len(array.shape)), 0)
+
+    @property
+    def layout(self) -> str:
+        """The nesting, and the shape and dtype of each array's rows."""
+        return repr(self.map(lambda array: f"{array.shape[1:]} {array.dtype}"))
 
 
 PART_NAMES = ("x", "y", "sample_weight")

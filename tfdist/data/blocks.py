@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import keras
@@ -15,14 +15,16 @@ from tfdist.data.batch import Batch, Block
 from tfdist.data.convert import is_text
 from tfdist.data.prefetch import prefetched
 
-# Moves a nest of arrays to the device.
-Place = Callable[[Any], Any]
-
 # Stacking costs a copy and saves a call from Python, so it pays only for small batches.
 _STACK_BYTES = 2 << 20
 _STACK_BATCHES = 64
 # A slow loader hands over what it has, so that the device and the progress bar keep moving.
 _STACK_SECONDS = 0.1
+
+
+class Place(Protocol):
+    def __call__(self, arrays: Any, row_axis: int | None = None) -> Any:
+        """Move a nest of arrays to the devices. `row_axis` is where a batch's rows lie, if any."""
 
 
 class Pass(Protocol):
@@ -47,7 +49,7 @@ class ResidentPass:
         if start < self._full_batches:
             yield Block(self._table, self._order, start, min(stop, self._full_batches))
         if start <= self._full_batches < stop:
-            yield Block(self._place(self._source.take(self._left_over)))
+            yield Block(self._place(self._source.take(self._left_over), 0))
 
 
 class StreamedPass:
@@ -60,7 +62,7 @@ class StreamedPass:
         batches = itertools.islice(self._batches, limit)
         if self._stack:
             return prefetched(self._stacked(batches))
-        return prefetched(Block(self._place(batch)) for batch in batches)
+        return prefetched(Block(self._place(batch, 0)) for batch in batches)
 
     def _stacked(self, batches: Iterator[Batch]) -> Iterator[Block]:
         for _, alike in itertools.groupby(batches, _layout):
@@ -68,7 +70,7 @@ class StreamedPass:
             while members := _gather(alike):
                 # Once begun, stacking goes on: which program runs a batch must not hang on timing.
                 stacking = stacking or len(members) > 1
-                yield self._block(members) if stacking else Block(self._place(members[0]))
+                yield self._block(members) if stacking else Block(self._place(members[0], 0))
 
     def _block(self, members: list[Batch]) -> Block:
         # Every stack of a shape has one size, or XLA would compile each. Filler is never run.
@@ -77,7 +79,7 @@ class StreamedPass:
         table = keras.tree.map_structure(
             lambda *arrays: None if arrays[0] is None else np.stack(arrays), *filled
         )
-        return Block(self._place(table), self._place(np.arange(capacity)), stop=len(members))
+        return Block(self._place(table, 1), self._place(np.arange(capacity)), stop=len(members))
 
 
 def _gather(alike: Iterator[Batch]) -> list[Batch]:

@@ -17,7 +17,7 @@ _CELLS_SCANNED_AT_ONCE = 1 << 22
 
 
 def to_arrays(batch: Batch, *, prefix: str = "", warn_non_finite: bool = False) -> Batch:
-    """Keep the nesting, and make each leaf a NumPy array or a ragged or sparse tensor."""
+    """Keep the nesting, and make each leaf a NumPy array or a ragged or sparse one."""
 
     def convert(value: Any, name: str) -> Any:
         if value is None:
@@ -50,8 +50,12 @@ def is_sparse(array: Any) -> bool:
     return hasattr(array, "dense_shape")
 
 
+def is_ragged_or_sparse_tensor(array: Any) -> bool:
+    return is_sparse(array) or hasattr(array, "row_splits")
+
+
 def take_rows(array: Any, rows: np.ndarray) -> Any:
-    if isinstance(array, np.ndarray):
+    if not is_ragged_or_sparse_tensor(array):
         return array[rows]
     import tensorflow as tf
 
@@ -87,6 +91,8 @@ def _is_plain_values(value: Any) -> bool:
 
 
 def _to_array(value: Any, name: str) -> Any:
+    if hasattr(value, "tocsr") and keras.backend.backend() == "jax":
+        return value.tocsr()  # each batch is made dense as it goes to the device
     if is_sparse(value) or hasattr(value, "tocoo"):
         return _to_sparse_tensor(value)
     if hasattr(value, "row_splits"):

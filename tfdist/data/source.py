@@ -43,6 +43,7 @@ class Source(ABC):
     batches: int | None = None  # in one pass, where known
     endless: bool = False
     even: bool = False  # whether every batch is known to have the same number of rows
+    varying: str | None = None  # an array whose rows are not declared to keep their shape
 
     @abstractmethod
     def read(self, epoch: int) -> Iterator[Batch]:

@@ -58,6 +58,8 @@ class _BatchDatasetSource(IterableSource):
         super().__init__(dataset, reading, batches=count if count >= 0 else None)
         first = tf.nest.flatten(dataset.element_spec)[0]
         self.even = isinstance(first, tf.TensorSpec) and first.shape[:1].is_fully_defined()
+        specs = Batch.unpack(dataset.element_spec).named_arrays()
+        self.varying = next((name for name, spec in specs if _has_open_length(spec)), None)
 
     def to_batch(self, element: Any) -> Batch:
         return _to_batch(element, self._reading)
@@ -85,6 +87,11 @@ class _RowDatasetSource(Source):
 
     def _batched(self, rows: tf.data.Dataset) -> Iterator[Batch]:
         return (_to_batch(element, self._reading) for element in rows.batch(self._batch_size))
+
+
+def _has_open_length(spec: Any) -> bool:
+    known_rank = isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None
+    return known_rank and not spec.shape[1:].is_fully_defined()
 
 
 def _is_unbatched(dataset: tf.data.Dataset, reading: Reading) -> bool:

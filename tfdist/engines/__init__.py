@@ -11,6 +11,10 @@ from tfdist.hardware.description import Hardware
 
 
 def create_engine(model: keras.Model, hardware: Hardware, strategy: Any) -> Engine:
+    if hardware.backend == "jax":
+        from tfdist.engines.jax.engine import JaxEngine
+
+        return JaxEngine(model, hardware, strategy)
     from tfdist.engines.tf.engine import TensorFlowEngine
 
     return TensorFlowEngine(model, hardware, strategy)

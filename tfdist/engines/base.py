@@ -1,7 +1,6 @@
 """What the loop asks of an engine.
 
-An engine decides how a step runs, and nothing about which steps run. Between calls the model's
-own variables hold all state, so callbacks and Ctrl-C need nothing from it.
+An engine decides how a step runs, and nothing about which steps run.
 """
 
 from __future__ import annotations
@@ -22,10 +21,12 @@ class Step(Protocol):
     plan: Plan
     # Whether `run` takes blocks of several batches. If not, each block is one batch.
     loops: bool
-    # How many programs it has compiled so far.
-    compilations: int
     # The ranges that the step's ids and labels must lie in.
     limits: Sequence[Limit]
+
+    @property
+    def compilations(self) -> int:
+        """How many programs it has compiled so far."""
 
     def reset_metrics(self) -> None:
         """`model.reset_metrics()`, by the quickest way."""
@@ -36,10 +37,16 @@ class Step(Protocol):
         Returns the position reached, and the last batch's logs or predictions, on the host.
         """
 
+    def release(self) -> None:
+        """Leave all state in the model's own variables, to be read or changed until `run`."""
+
 
 class Engine(Protocol):
-    def place(self, arrays: Any) -> Any:
-        """Move a nest of arrays to the device. May be called from any thread."""
+    def repair(self) -> None:
+        """Mend in the model what making the engine has warned of."""
+
+    def place(self, arrays: Any, row_axis: int | None = None) -> Any:
+        """A `blocks.Place`. May be called from any thread."""
 
     def can_hold(self, example: Batch) -> bool:
         """Whether a whole table of such arrays can stay on the device, size aside."""

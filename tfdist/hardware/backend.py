@@ -1,38 +1,57 @@
-"""Choosing and loading Keras's backend."""
+"""Reading the user's choice of Keras's backend, and loading one."""
 
 from __future__ import annotations
 
-import importlib.util
+import json
 import os
 import sys
+from pathlib import Path
 
-from tfdist.errors import HardwareError
+from tfdist.errors import RESTART, CheckError, Finding
 
-
-def load_backend(requested: str | None = None) -> str:
-    """Import Keras, on `requested` if given, and return the name of its backend."""
-    if requested is not None:
-        _require_supported(requested)
-    if importlib.util.find_spec("tensorflow") is None:
-        raise HardwareError(
-            "TensorFlow is not installed, and tfdist trains on Keras's TensorFlow backend. "
-            "Run `pip install tensorflow`."
-        )
-    if "keras" not in sys.modules:
-        if requested is not None:
-            os.environ["KERAS_BACKEND"] = requested
-        _require_supported(os.environ.get("KERAS_BACKEND") or "tensorflow")
-
-    import keras
-
-    backend: str = keras.backend.backend()
-    _require_supported(backend)
-    return backend
+BACKENDS = ("tensorflow", "jax")
 
 
-def _require_supported(backend: str) -> None:
-    if backend != "tensorflow":
-        raise HardwareError(
-            f'This release of tfdist does not run on the "{backend}" backend. Call '
-            '`tfdist.setup(backend="tensorflow")` before `import keras`, in a new process.'
-        )
+def loaded_backend() -> str | None:
+    keras = sys.modules.get("keras")
+    return keras.backend.backend() if keras else None
+
+
+def configured_backend() -> str | None:
+    """The backend that the user has chosen for Keras outside the program."""
+    folder = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser()
+    try:
+        saved = json.loads((folder / "keras.json").read_bytes()).get("backend")
+    except (OSError, ValueError):  # as Keras does, go on without it
+        saved = None
+    # Keras writes "tensorflow" there by itself, so that is nobody's choice.
+    return os.environ.get("KERAS_BACKEND") or (None if saved == "tensorflow" else saved)
+
+
+def load_backend(backend: str) -> None:
+    """Import Keras on this backend, or raise if that cannot be."""
+    if backend not in BACKENDS:
+        cause = f'tfdist does not run on the "{backend}" backend.'
+        fix = f'{RESTART} `tfdist.setup(backend="tensorflow")`, or the same with "jax".'
+        raise CheckError(Finding("backend-unsupported", "error", cause, fix))
+    loaded = loaded_backend()
+    if loaded is None:
+        _import_keras(backend)
+    elif loaded != backend:
+        cause = f'Keras is already loaded on "{loaded}", and cannot change to "{backend}".'
+        fix = f'{RESTART} `tfdist.setup(backend="{backend}")`.'
+        raise CheckError(Finding("backend-loaded", "error", cause, fix))
+
+
+def _import_keras(backend: str) -> None:
+    before = os.environ.get("KERAS_BACKEND")
+    os.environ["KERAS_BACKEND"] = backend
+    try:
+        import keras  # noqa: F401
+    except Exception as error:  # a broken install raises anything at all
+        os.environ["KERAS_BACKEND"] = before or ""
+        missing = isinstance(error, ModuleNotFoundError) and error.name == backend
+        cause = f'Keras cannot load its "{backend}" backend: {str(error).strip().rstrip(".")}.'
+        fix = f"Run `pip install {'' if missing else '--force-reinstall '}{backend}`."
+        code = "no-backend" if missing else "backend-broken"
+        raise CheckError(Finding(code, "error", cause, fix)) from error

@@ -2,21 +2,112 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """An NVIDIA GPU. With no driver, only that it is there is known."""
+
+    name: str
+    memory_bytes: int | None = None
+    compute_capability: tuple[int, int] | None = None
+    link: str = "PCIe"  # or "NVLink"
+    has_driver: bool = True
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Tpu:
+    generation: str | None
+    # 0 where the environment promises a TPU, but no chip can be seen.
+    chips: int
+    # Another process that has it open.
+    holder: Process | None = None
+
+    def __str__(self) -> str:
+        return f"TPU {self.generation}" if self.generation else "TPU"
+
+
+@dataclass(frozen=True)
+class Builds:
+    """The installed distributions that decide what can be reached."""
+
+    versions: tuple[tuple[str, str], ...] = ()
+    # Those that were installed into the `tensorflow` folder; the one whose files are there first.
+    tensorflows: tuple[str, ...] = ()
+
+    def version(self, name: str) -> str | None:
+        return dict(self.versions).get(name)
+
+    @property
+    def tensorflow(self) -> str | None:
+        return self.tensorflows[0] if self.tensorflows else None
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        installed = {"tensorflow": self.tensorflow, "jax": self.version("jax")}
+        return tuple(backend for backend, build in installed.items() if build)
+
+    def can_reach(self, backend: str, kind: str) -> bool:
+        """Whether a backend is built for a "GPU" or "TPU". Its libraries may yet be missing."""
+        names = {name for name, _ in self.versions}
+        if backend not in self.backends:
+            return False
+        if kind == "TPU":
+            built = backend == "jax" or self.tensorflow == "tensorflow-tpu"
+            return built and bool(names & {"libtpu", "libtpu-nightly"})
+        if backend == "jax":
+            return any(name.startswith("jax-cuda") for name in names)
+        return not str(self.tensorflow).endswith(("-cpu", "-tpu"))
 
 
 @dataclass(frozen=True)
 class Hardware:
-    backend: str
-    # GPUs, or the logical CPU devices that stand in for them: ("GPU:0", "GPU:1").
+    # Keras's backend, and what it reaches; None and nothing until one is loaded.
+    backend: str | None = None
+    # As in ("GPU:0", "GPU:1"). Logical CPU devices that stand in for accelerators count.
     accelerators: tuple[str, ...] = ()
+    # Whether XLA runs on `first_device`.
     xla_linked: bool = True
+    # Why the backend failed to load or to start its devices.
+    failure: str | None = None
+    # The user's own setting that keeps the backend on the CPU.
+    hidden_by: str | None = None
+
+    cpus: int = 1
+    gpus: tuple[Gpu, ...] = ()
+    tpu: Tpu | None = None
+    notebook: str | None = None  # "Kaggle" or "Colab"
+    launcher: str | None = None
     processes: int = 1
+    builds: Builds = field(default_factory=Builds)
+
+    @property
+    def reached(self) -> str | None:
+        """The kind of the accelerators: "GPU", "TPU", or "CPU" in a rehearsal."""
+        return kind_of(self.accelerators[0]) if self.accelerators else None
+
+    @property
+    def present(self) -> str | None:
+        """The kind of accelerator that is in the machine, reached or not."""
+        return "TPU" if self.tpu else "GPU" if self.gpus else None
 
     @property
     def first_device(self) -> str:
-        return self.accelerators[0] if self.accelerators else "CPU:0"
+        """Where a model lives and one device trains it. TensorFlow needs a strategy for a TPU."""
+        on_host = not self.accelerators or (self.backend, self.reached) == ("tensorflow", "TPU")
+        return "CPU:0" if on_host else self.accelerators[0]
+
+
+def kind_of(device: str) -> str:
+    return device.partition(":")[0]
 
 
 def is_cpu(device: str) -> bool:
-    return device.startswith("CPU")
+    return kind_of(device) == "CPU"

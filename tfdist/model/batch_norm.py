@@ -12,6 +12,10 @@ from keras import ops
 from tfdist.model import internals
 
 
+class PaddingWouldCount(Exception):
+    """Rows of padding cannot be kept out of something. Its message says what."""
+
+
 def batch_norm_layers(layers: Iterable[keras.Layer]) -> list[keras.Layer]:
     """Those that use the batch's statistics in training; a frozen one uses its moving ones."""
     kind = keras.layers.BatchNormalization
@@ -19,11 +23,19 @@ def batch_norm_layers(layers: Iterable[keras.Layer]) -> list[keras.Layer]:
 
 
 def global_statistics(
-    layers: Iterable[keras.Layer], all_gather: Callable[[Any], Any]
+    layers: Iterable[keras.Layer], all_gather: Callable[[Any], Any], real_rows: Any = None
 ) -> AbstractContextManager[None]:
-    """While tracing: `all_gather` stacks every replica's value, and is differentiable."""
+    """While tracing: `all_gather` stacks every replica's value, and is differentiable.
+
+    `real_rows` marks the rows that are not padding, where there is any.
+    """
 
     def moments(layer: keras.Layer, inputs: Any, mask: Any) -> tuple[Any, Any]:
+        if real_rows is not None:
+            if inputs.shape[0] != real_rows.shape[0]:
+                raise PaddingWouldCount(f'the statistics of "{layer.name}"')
+            rows = ops.reshape(real_rows, (-1,) + (1,) * (len(inputs.shape) - 2))
+            mask = rows if mask is None else ops.logical_and(ops.cast(mask, "bool"), rows)
         counts, means, variances = ops.unstack(
             all_gather(_local_moments(inputs, mask, layer.axis)), 3, axis=1
         )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import keras
 
 from tfdist.data.batch import Batch
+from tfdist.model.internals import all_layers
 
 Mode = Literal["train", "test", "predict"]
 
@@ -23,6 +24,11 @@ def overrides(model: keras.Model, *methods: str) -> bool:
 
 def has_own_step(model: keras.Model, mode: Mode) -> bool:
     return overrides(model, f"{mode}_step")
+
+
+def jit_obstacle(model: keras.Model) -> str | None:
+    unable = (layer for layer in all_layers(model) if not layer.supports_jit)
+    return next((f'"{layer.name}" has supports_jit=False' for layer in unable), None)
 
 
 def keras_step(model: keras.Model, mode: Mode, batch: Batch) -> Any:

@@ -68,11 +68,12 @@ class PureModel:
         masks, logits = map(internals.mask_of, flat), map(internals.logits_of, flat)
         return Forward(outputs, list(masks), list(logits), losses, scope.updates)
 
-    def seeded_for(self, replica: int, values: Sequence[Any]) -> list[Any]:
+    def seeded_for(self, replica: Any, count: int, values: Sequence[Any]) -> list[Any]:
         """The values with seeds of this replica's own. Replica 0 keeps the model's."""
-        shift = [replica * _REPLICA_SEED_STRIDE % 2**30, 0]
+        shifts = [[each * _REPLICA_SEED_STRIDE % 2**30, 0] for each in range(count)]
+        shift = keras.ops.convert_to_tensor(shifts)[replica]
         return [
-            value + shift if replica and is_seed(variable) else value
+            value + keras.ops.cast(shift, value.dtype) if is_seed(variable) else value
             for variable, value in zip(self.variables, values, strict=True)
         ]
 

@@ -63,3 +63,25 @@ def moments_replaced(layers: Sequence[keras.Layer], moments: Callable[..., Any])
     finally:
         for layer in layers:
             del vars(layer)["_moments"]
+
+
+@contextmanager
+def as_if_unscoped(model: keras.Model, default_strategy: Any) -> Iterator[None]:
+    """While tracing: a model from a TensorFlow strategy's scope acts on its first replica only."""
+    owners = [owner for each in all_layers(model) for owner in vars(each).values()]
+    optimizers = [owner for owner in owners if isinstance(owner, keras.Optimizer)]
+    optimizers += [each.inner_optimizer for each in optimizers if hasattr(each, "inner_optimizer")]
+    variables = [*model.variables, *model.metrics_variables]
+    variables += [variable for optimizer in optimizers for variable in optimizer.variables]
+    swaps = [(vars(each), "_distribution_strategy", default_strategy) for each in optimizers]
+    swaps += [
+        (vars(v), "_value", v.value.values[0]) for v in variables if hasattr(v.value, "values")
+    ]
+    originals = [attributes[name] for attributes, name, _ in swaps]
+    for attributes, name, replacement in swaps:
+        attributes[name] = replacement
+    try:
+        yield
+    finally:
+        for (attributes, name, _), original in zip(swaps, originals, strict=True):
+            attributes[name] = original

@@ -9,12 +9,21 @@ import keras
 
 from tfdist.data.batch import Batch
 from tfdist.errors import InputError, did_you_mean
-from tfdist.model.calls import overrides
+from tfdist.model.calls import compute_loss, overrides
 
 
 def reads_own_targets(model: keras.Model) -> bool:
     """Whether the user's code, and not Keras, decides what the targets mean."""
     return overrides(model, "train_step", "test_step", "compute_loss", "compute_metrics")
+
+
+def checked_loss(
+    model: keras.Model, batch: Batch, outputs: Any, training: bool, prefix: str
+) -> Any:
+    if not reads_own_targets(model):
+        # Only now are the names of a subclassed model's outputs known.
+        Outputs(model, outputs).align(batch, prefix)
+    return compute_loss(model, batch, outputs, training)
 
 
 class Outputs:

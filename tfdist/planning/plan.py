@@ -16,8 +16,10 @@ class Plan:
     reason: str
 
     def __str__(self) -> str:
+        first, last = self.devices[0], self.devices[-1]
+        devices = ", ".join(self.devices) if len(self.devices) <= 4 else f"{first} to {last}"
         return (
-            f"tfdist: {self.strategy} on {', '.join(self.devices)} "
+            f"tfdist: {self.strategy} on {devices} "
             f"({self.backend}, XLA {'on' if self.xla else 'off'}): {self.reason}"
         )
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tfdist.errors import HardwareError, InputError, did_you_mean
-from tfdist.hardware.description import Hardware, is_cpu
+from tfdist.hardware.description import Hardware
 from tfdist.planning.plan import Plan
 
-_AVAILABLE = ("auto", "single", "mirrored")
-_RESERVED = ("tpu", "horovod", "multi_worker", "sharded", "pipeline")
+_AVAILABLE = ("auto", "single", "mirrored", "tpu")
+_RESERVED = ("horovod", "multi_worker", "sharded", "pipeline")
 
 
 def choose_strategy(hardware: Hardware, requested: str) -> Plan:
@@ -18,27 +18,38 @@ def choose_strategy(hardware: Hardware, requested: str) -> Plan:
             "trains in one, so each would train a model of its own. Run the script without the "
             'launcher, or pass strategy="single" if separate models are what you want.'
         )
-    if requested == "mirrored" and not hardware.accelerators:
-        raise HardwareError(
-            'strategy="mirrored" needs a GPU, and TensorFlow sees none. Use strategy="auto", or '
-            "rehearse on the CPU by calling `tfdist.setup(cpu_devices=2)` first."
-        )
     if requested == "auto":
-        mirrored, reason = len(hardware.accelerators) > 1, f"found {_describe(hardware)}"
+        several = "mirrored" if len(hardware.accelerators) > 1 else "single"
+        strategy = "tpu" if hardware.reached == "TPU" else several
+        reason = f"found {_describe(hardware)}"
     else:
-        mirrored, reason = requested == "mirrored", f'strategy="{requested}" was asked for'
-    devices = hardware.accelerators if mirrored else (hardware.first_device,)
+        _require_devices(hardware, requested)
+        strategy, reason = requested, f'strategy="{requested}" was asked for'
+    devices = (hardware.first_device,) if strategy == "single" else hardware.accelerators
     return Plan(
-        strategy="mirrored" if mirrored else "single",
-        backend=hardware.backend,
+        strategy=strategy,
+        backend=str(hardware.backend),
         replicas=len(devices),
         devices=devices,
         reason=reason,
     )
 
 
+def _require_devices(hardware: Hardware, requested: str) -> None:
+    if requested == "tpu" and hardware.reached != "TPU":
+        raise HardwareError(
+            'strategy="tpu" needs a TPU, and the backend reaches none. Use strategy="auto"; '
+            "`tfdist doctor` shows what there is."
+        )
+    if requested == "mirrored" and hardware.first_device not in hardware.accelerators:
+        raise HardwareError(
+            'strategy="mirrored" needs a GPU, and the backend reaches none. Use strategy="auto", '
+            "or rehearse on the CPU by calling `tfdist.setup(cpu_devices=2)` first."
+        )
+
+
 def _require_available(requested: str) -> None:
-    choices = 'Use "auto", "single", "mirrored" or a tf.distribute.MirroredStrategy.'
+    choices = 'Use "auto", "single", "mirrored", "tpu" or a tf.distribute.Strategy.'
     if requested in _RESERVED:
         raise HardwareError(f'This release of tfdist has no "{requested}" strategy. {choices}')
     if requested not in _AVAILABLE:
@@ -50,6 +61,6 @@ def _require_available(requested: str) -> None:
 def _describe(hardware: Hardware) -> str:
     count = len(hardware.accelerators)
     if count == 0:
-        return "no accelerator"
-    kind = "logical CPU device" if is_cpu(hardware.first_device) else "GPU"
+        return f"a {hardware.present}, but cannot use it" if hardware.present else "no accelerator"
+    kind = {"CPU": "logical CPU device", "TPU": "TPU core"}.get(str(hardware.reached), "GPU")
     return f"{count} {kind}{'s' if count > 1 else ''}"

@@ -23,6 +23,11 @@ class StepTraits:
 
 
 def tune_plan(plan: Plan, traits: StepTraits, hardware: Hardware) -> Plan:
+    if plan.backend == "tensorflow" and plan.strategy == "tpu":
+        whole = f", but {traits.split_obstacle}, so each core runs the whole batch"
+        return replace(
+            plan, xla=True, reason=plan.reason + (whole if traits.split_obstacle else "")
+        )
     if traits.split_obstacle and plan.strategy != "single":
         plan = on_one_device(plan, traits.split_obstacle, hardware.first_device)
     xla, why = _choose_xla(plan, traits, hardware)
@@ -34,10 +39,18 @@ def on_one_device(plan: Plan, obstacle: str, device: str) -> Plan:
     return replace(plan, strategy="single", replicas=1, devices=(device,), reason=reason)
 
 
-def unsplit_warning(mode: str, replicas: int, obstacle: str) -> str:
+def unsplit(plan: Plan) -> str:
+    """Where a step runs that this plan cannot split."""
+    if (plan.backend, plan.strategy) == ("tensorflow", "tpu"):
+        return "whole on each TPU core, at the speed of one"
+    return "on one device" + (f", not on {plan.replicas}" if plan.replicas > 1 else "")
+
+
+def unsplit_warning(mode: str, plan: Plan, obstacle: str) -> str:
+    choice = "" if plan.strategy == "tpu" else '; pass strategy="single" to choose this yourself'
     return (
-        f"The {mode} step runs on one device, not on {replicas}, because {obstacle}. The result "
-        'is that of stock Keras; pass strategy="single" to choose this yourself.'
+        f"The {mode} step runs {unsplit(plan)}, because {obstacle}. The result is that of stock "
+        f"Keras{choice}."
     )
 
 
@@ -47,6 +60,11 @@ def _choose_xla(plan: Plan, traits: StepTraits, hardware: Hardware) -> tuple[boo
         return False, "this build of TensorFlow does not link XLA"
     if traits.xla_obstacle:
         return False, f"no XLA because {traits.xla_obstacle}"
+    if plan.backend == "jax":
+        # A model that was saved on a CPU under TensorFlow has it off, and is 40 times slower so.
+        return True, "JAX compiles the step" + (
+            "" if traits.jit_compile else ", despite jit_compile"
+        )
     if split and traits.batch_statistics:
         return False, "XLA cannot share BatchNormalization's statistics between devices"
     if traits.jit_compile:

@@ -8,11 +8,20 @@ from typing import Any
 
 import keras
 
-from tfdist.errors import InputError, warn
+from tfdist.errors import CheckError, Finding, InputError, warn
 from tfdist.model.calls import has_own_step, overrides
+
+_LEGACY_KERAS = ("tf_keras.", "tensorflow.python.keras.")
 
 
 def check_model(model: Any, function: str) -> None:
+    if any(kind.__module__.startswith(_LEGACY_KERAS) for kind in type(model).__mro__):
+        cause = "The model is from tf_keras, the legacy Keras 2, and tfdist trains Keras 3 models."
+        fix = (
+            "Build it with `import keras`; if `tf.keras` gave it, run `unset TF_USE_LEGACY_KERAS` "
+            "and restart. `new_model.set_weights(old_model.get_weights())` keeps its weights."
+        )
+        raise CheckError(Finding("legacy-keras", "error", cause, fix))
     if not isinstance(model, keras.Model):
         raise InputError(
             f"The first argument of tfdist.{function} must be a Keras 3 model, but is a "

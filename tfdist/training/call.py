@@ -8,8 +8,10 @@ import keras
 
 from tfdist.data.source import Reading, Source
 from tfdist.engines import create_engine
-from tfdist.hardware.devices import detect_hardware
+from tfdist.errors import act_on
+from tfdist.hardware.detect import detect_hardware
 from tfdist.model.calls import Mode
+from tfdist.planning.machine_checks import check_machine
 from tfdist.training import arguments
 from tfdist.training.callbacks import flatten_callbacks
 from tfdist.training.runner import Runner
@@ -32,7 +34,9 @@ class Call:
         arguments.refuse_unreleased(micro_batch_size=micro_batch_size != "auto")
         self.model, self.verbose = model, verbose
         self.callbacks = flatten_callbacks(callbacks)
-        self.engine = create_engine(model, detect_hardware(), strategy)
+        hardware = detect_hardware(keras.backend.backend())
+        act_on(check_machine(hardware, strategy))
+        self.engine = create_engine(model, hardware, strategy)
 
     def runner(self, mode: Mode, source: Source, reading: Reading) -> Runner:
         steps = arguments.capped("steps", reading.steps, keras.config.max_steps_per_epoch())

@@ -69,6 +69,7 @@ def predict(call: Call, runner: Runner) -> Any:
 
 def _start(call: Call, runner: Runner, epochs: int | None = None) -> tuple[CallbackList, Progress]:
     """`epochs` is given for training only."""
+    call.engine.repair()  # only now that no check can refuse the call
     events = CallbackList(
         list(call.callbacks),
         add_history=epochs is not None,

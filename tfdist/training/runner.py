@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,15 @@ import numpy as np
 from tfdist.data.feed import Feed
 from tfdist.data.source import Source
 from tfdist.engines.base import Engine
-from tfdist.errors import InputError
+from tfdist.errors import InputError, warn
 from tfdist.model.calls import Mode, compile_marks, has_own_step, same_objects
+from tfdist.planning.step_checks import varying_shapes
 from tfdist.training.callbacks import BatchHooks
 from tfdist.training.progress import Progress
 
 # How long a compiled run should last: Ctrl-C and the progress bar wait for it to end.
 _RUN_SECONDS = 0.2
+_MANY_COMPILATIONS = 12
 
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 _STEPS_ARGUMENTS = {"train": "steps_per_epoch", "test": "validation_steps (in evaluate, steps)"}
@@ -60,7 +62,7 @@ class Runner:
             limits=self.step.limits,
             prefix=prefix,
         )
-        self._run_length = 1
+        self._run_length, self._compilations = 1, 0
 
     def results(self, epoch: int, progress: Progress | None) -> Iterator[Any]:
         """Run an epoch. Yields the logs after each run of steps, or each batch's predictions."""
@@ -68,7 +70,8 @@ class Runner:
         if not same_objects(marks, self._compiled_with):  # a callback has compiled the model again
             self.step, self._compiled_with = self._prepare(), marks
         done = 0
-        with closing(self.feed.epoch(epoch)) as blocks:
+        with closing(self.feed.epoch(epoch)) as blocks, ExitStack() as at_end:
+            at_end.callback(self.step.release)
             for block in blocks:
                 position = block.start
                 while position < block.stop:
@@ -82,6 +85,10 @@ class Runner:
                     done, position = done + reached - position, reached
                     predicts = self._mode == "predict"
                     logs = {} if predicts else plain_logs(result)
+                    if self._hooks.every_batch:
+                        self.step.release()
+                    if self.step.compilations > compilations:
+                        self._count_compilation()
                     self._hooks.end(done - 1, {"outputs": result} if predicts else logs)
                     if progress:
                         progress.advance(done, logs, self.step.compilations > compilations)
@@ -105,6 +112,11 @@ class Runner:
     @property
     def _stopped(self) -> bool:
         return bool(getattr(self._model, _STOP_FLAGS[self._mode]))
+
+    def _count_compilation(self) -> None:
+        self._compilations += 1
+        if self._compilations == _MANY_COMPILATIONS:
+            warn(varying_shapes(f"The {self._mode} batches keep coming in new shapes"))
 
     def _pace(self, steps: int, seconds: float) -> None:
         self._run_length = max(1, int(_RUN_SECONDS * steps / max(seconds, 1e-6)))

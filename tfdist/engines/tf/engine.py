@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,22 +13,22 @@ import tensorflow as tf
 from tfdist.data.batch import Batch, Block
 from tfdist.data.limits import Limit
 from tfdist.data.source import Source
+from tfdist.engines import reuse
 from tfdist.engines.base import Step
-from tfdist.engines.tf.mirrored import (
-    Replicas,
-    choose_replicas,
-    is_from_scope,
-    outside_any_scope,
-    refuse_mixed_scopes,
-)
+from tfdist.engines.tf.linkage import jit_findings, turn_jit_off
+from tfdist.engines.tf.mirrored import MirroredReplicas
 from tfdist.engines.tf.programs import Specs, batch_specs, keras_leaves_rows_open
+from tfdist.engines.tf.scopes import is_from_scope, outside_any_scope, refuse_mixed_scopes
 from tfdist.engines.tf.split_step import SplitStep
 from tfdist.engines.tf.steps import CompiledStep, EagerStep
+from tfdist.engines.tf.strategies import find_strategy
 from tfdist.engines.tf.survey import Survey, build_in_scope, survey_step
-from tfdist.errors import warn
+from tfdist.engines.tf.tpu_step import TpuStep
+from tfdist.errors import act_on, warn
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.batch_norm import batch_norm_layers
-from tfdist.model.calls import Mode, build_optimizer, compile_marks, has_own_step, same_objects
+from tfdist.model.calls import Mode, build_optimizer, has_own_step, jit_obstacle
+from tfdist.model.demands import evident_demands
 from tfdist.model.forward import PureModel, new_spare_seed
 from tfdist.model.internals import all_layers
 from tfdist.model.splitting import (
@@ -39,29 +38,31 @@ from tfdist.model.splitting import (
     uses_half_precision,
 )
 from tfdist.planning.plan import Plan
-from tfdist.planning.tuning import StepTraits, tune_plan, unsplit_warning
+from tfdist.planning.step_checks import Demands, check_step
+from tfdist.planning.tuning import StepTraits, tune_plan, unsplit, unsplit_warning
 
 
 @dataclass
 class _Prepared:
-    step: CompiledStep
+    step: CompiledStep | TpuStep
     traits: StepTraits
-    traced_from: list[Any]
     # For each layout of data that has been surveyed.
     limits: dict[str, list[Limit]]
-
-
-# As in Keras, a model's traces last until it is compiled again.
-_prepared: weakref.WeakKeyDictionary[keras.Model, dict[Any, _Prepared]]
-_prepared = weakref.WeakKeyDictionary()
 
 
 class TensorFlowEngine:
     def __init__(self, model: keras.Model, hardware: Hardware, strategy: Any) -> None:
         self._model, self._hardware = model, hardware
-        self._plan, self._replicas = choose_replicas(model, hardware, strategy)
+        self._plan, self._strategy = find_strategy(model, hardware, strategy)
+        self._on_tpu = self._plan.strategy == "tpu"
+        self._needs_repair = jit_findings(model, hardware)
+        act_on(self._needs_repair)
 
-    def place(self, arrays: Any) -> Any:
+    def repair(self) -> None:
+        if self._needs_repair:
+            turn_jit_off(self._model)
+
+    def place(self, arrays: Any, row_axis: int | None = None) -> Any:
         device = self._hardware.first_device
 
         def place(array: Any) -> Any:
@@ -90,8 +91,9 @@ class TensorFlowEngine:
             if is_from_scope(model):
                 build_in_scope(model, mode, example, specs)
             eager = "the model runs eagerly"
+            act_on(check_step(Demands(eager=eager), self._plan, self._hardware))
             traits = StepTraits(split_obstacle=eager, xla_obstacle=eager)
-            step = EagerStep(model, mode, self._tune(traits), example, prefix)
+            step = EagerStep(model, mode, self._tune(traits), self._hardware, example, prefix)
         else:
             prepared = self._prepare_compiled(mode, source, specs, prefix)
             step, traits = prepared.step, prepared.traits
@@ -114,67 +116,72 @@ class TensorFlowEngine:
     def _prepare_compiled(self, mode: Mode, source: Source, specs: Specs, prefix: str) -> _Prepared:
         model, example = self._model, source.example
         # A trial on one row shows nothing, so its verdict must not serve a later call.
-        key = (mode, self._plan, self._replicas and (self._replicas.strategy, example.rows == 1))
-        layout = repr(example.map(lambda array: f"{array.shape[1:]} {array.dtype}"))
-        prepared = _prepared.setdefault(model, {}).get(key)
-        if prepared and not same_objects(prepared.traced_from, _traced_from(model, mode)):
-            prepared = None
-        if prepared is None or layout not in prepared.limits:
-            survey = self._survey(mode, example, specs, prefix)
+        key = (self._plan, self._strategy and (self._strategy, example.rows == 1))
+        prepared: _Prepared | None = reuse.recall(model, mode, key)
+        if prepared is None or example.layout not in prepared.limits:
+            survey, demands = self._survey(mode, source, specs, prefix)
             if prepared is None:
-                step, traits = self._compile(mode, example, survey)
-                prepared = _Prepared(step, traits, _traced_from(model, mode), {})
-                _prepared[model][key] = prepared
-            prepared.limits[layout] = survey.checks.limits
+                prepared = _Prepared(*self._compile(mode, example, survey, demands), {})
+                reuse.keep(model, mode, key, prepared)
+            prepared.limits[example.layout] = survey.checks.limits
         open_rows = mode != "predict" and not source.even and keras_leaves_rows_open(model)
-        prepared.step.begin_call(specs, open_rows, prepared.limits[layout])
+        prepared.step.begin_call(specs, open_rows, prepared.limits[example.layout])
         return prepared
 
-    def _survey(self, mode: Mode, example: Batch, specs: Specs, prefix: str) -> Survey:
-        model = self._model
+    def _survey(
+        self, mode: Mode, source: Source, specs: Specs, prefix: str
+    ) -> tuple[Survey, Demands]:
+        model, example = self._model, source.example
         if is_from_scope(model):
             build_in_scope(model, mode, example, specs)
+        demands = evident_demands(model, source)
+        wanted = demands if self._on_tpu or not self._hardware.xla_linked else None
         with outside_any_scope():
-            survey = survey_step(model, mode, example, specs, prefix, bool(self._replicas))
+            survey = survey_step(model, mode, example, specs, prefix, bool(self._strategy), wanted)
+        act_on(check_step(demands, self._plan, self._hardware))
         if mode == "train" and not has_own_step(model, mode):
             build_optimizer(model)
-        return survey
+        return survey, demands
 
     def _compile(
-        self, mode: Mode, example: Batch, survey: Survey
-    ) -> tuple[CompiledStep, StepTraits]:
+        self, mode: Mode, example: Batch, survey: Survey, demands: Demands
+    ) -> tuple[CompiledStep | TpuStep, StepTraits]:
         model, layers, split = self._model, all_layers(self._model), None
         obstacle = evident_obstacle(layers, example) or survey.split_obstacle
-        if self._replicas and not obstacle:
-            split = self._split_step(self._replicas, mode, example, survey)
+        if self._strategy and not obstacle:
+            split = self._split_step(mode, example, survey, demands)
             obstacle = split.rules.obstacle
         traits = StepTraits(
             trains=mode == "train",
             jit_compile=bool(model.jit_compile),
             split_obstacle=obstacle,
-            xla_obstacle=survey.xla_obstacle or _xla_obstacle(model, layers),
+            xla_obstacle=survey.xla_obstacle or _xla_obstacle(model),
             convolutions=survey.has_convolutions,
             checks_data=survey.checks.others,
             half_precision=uses_half_precision(layers),
             batch_statistics=mode == "train" and bool(batch_norm_layers(layers)),
         )
-        plan = self._tune(traits)
+        plan, split = self._tune(traits), None if obstacle else split
+        if self._on_tpu:
+            return TpuStep(model, mode, plan, split, self._strategy), traits
         # Inside an XLA loop, a CPU's convolutions are many times slower still.
         xla_loops = not (survey.has_convolutions and is_cpu(plan.devices[0]))
-        return CompiledStep(model, mode, plan, None if obstacle else split, xla_loops), traits
+        mirrored = (split, MirroredReplicas(self._strategy)) if split else None
+        return CompiledStep(model, mode, plan, mirrored, xla_loops), traits
 
     def _split_step(
-        self, replicas: Replicas, mode: Mode, example: Batch, survey: Survey
+        self, mode: Mode, example: Batch, survey: Survey, demands: Demands
     ) -> SplitStep:
         spare_seed = new_spare_seed()
         pure, rules = PureModel(self._model, spare_seed), SplitRules()
-        if not survey.calls_python:  # which would take a trial's rows for real ones
+        # The trial runs on the host, and Python code would take its rows for real ones.
+        host_can_run = self._hardware.xla_linked or not demands.forced_xla
+        if host_can_run and not survey.calls_python:
             with outside_any_scope():
                 rules = find_split_rules(pure, example, mode == "train", not survey.uses_tf_random)
         return SplitStep(
             mode=mode,
-            replicas=replicas,
-            home=self._hardware.first_device,
+            home=None if self._on_tpu else self._hardware.first_device,
             rules=rules,
             spare_seed=spare_seed,
             gradient_dtypes=survey.gradient_dtypes,
@@ -188,30 +195,16 @@ class TensorFlowEngine:
         if mode == "train" and has_own_step(self._model, mode):
             warn(
                 f"{type(self._model).__name__} has its own train_step, which tfdist runs as it is "
-                f"written, on one device{f' and not on {replicas}' if replicas > 1 else ''}. Not "
-                "guaranteed: the same result and speed on other hardware, and that it applies "
-                "sample or class weights. To use every device, override compute_loss instead."
+                f"written, {unsplit(self._plan)}. Not guaranteed: the same result and speed on "
+                "other hardware, and that it applies sample or class weights. To use every "
+                "device, override compute_loss instead."
             )
         elif replicas > 1 and traits.split_obstacle:
-            warn(unsplit_warning(mode, replicas, traits.split_obstacle))
+            warn(unsplit_warning(mode, self._plan, traits.split_obstacle))
 
 
-def _xla_obstacle(model: keras.Model, layers: list[keras.Layer]) -> str | None:
-    for layer in layers:
-        if not layer.supports_jit:
-            return f'"{layer.name}" has supports_jit=False'
-    if any(isinstance(v.value, tf.distribute.DistributedValues) for v in model.variables):
-        return "the variables were made in a strategy's scope"
-    return None
-
-
-def _traced_from(model: keras.Model, mode: Mode) -> list[Any]:
-    """Objects whose replacement makes the model's traces stale. None refers back to the model."""
-    return [
-        *compile_marks(model, mode),
-        model.jit_compile,
-        model.supports_jit,
-        *model.trainable_variables,
-        None,
-        *model.non_trainable_variables,
-    ]
+def _xla_obstacle(model: keras.Model) -> str | None:
+    scoped = any(isinstance(v.value, tf.distribute.DistributedValues) for v in model.variables)
+    return jit_obstacle(model) or (
+        "the variables were made in a strategy's scope" if scoped else None
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist.engines.tf.mirrored import Replicas
+from tfdist.engines.tf.replicas import Replicas
 from tfdist.hardware.description import is_cpu
 
 # The ops in which a weight's gradient is added up over the rows.
@@ -19,7 +19,7 @@ def sum_gradients(
     per_replica: Sequence[Sequence[Any]],
     shapes: Sequence[tf.TensorShape],
     dtypes: Sequence[tf.DType | None],
-    device: str,
+    device: str | None,
 ) -> list[Any]:
     """Dense gradients travel as one flat buffer a dtype; sparse ones as the rows they touch.
 
@@ -31,14 +31,16 @@ def sum_gradients(
     for index, gradient in enumerate(per_replica[0]):
         if isinstance(gradient, tf.Tensor) and dtypes[index] is not None:
             dense.setdefault(gradient.dtype, []).append(index)
-        elif dtypes[index] is not None:
-            summed[index] = add_gradients([gradients[index] for gradients in per_replica])
+        elif gradient is not None and dtypes[index] is not None:
+            local = [(each[index].values, each[index].indices) for each in per_replica]
+            slices = [tf.IndexedSlices(*p, gradient.dense_shape) for p in replicas.collect(local)]
+            summed[index] = add_gradients(slices)
 
     for dtype, indices in dense.items():
 
         def flatten(replica: int, indices: list[int] = indices) -> tf.Tensor:
             gradients = [per_replica[replica][index] for index in indices]
-            if is_cpu(device):
+            if device and is_cpu(device):
                 gradients = list(map(_unrounded, gradients))
             return tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], axis=0)
 

@@ -36,6 +36,20 @@ def batch_specs(block: Block) -> Specs:
     return tuple(map(spec, tf.nest.flatten(block.table)))
 
 
+def rows_of(specs: Specs) -> Any:
+    return next(spec.shape[0] for spec in specs if spec and spec.shape.rank)
+
+
+def nesting_of(batch: Batch) -> str:
+    return repr(tf.nest.map_structure(lambda _: None, batch))
+
+
+def hide_rows(tensor: tf.Tensor) -> tf.Tensor:
+    """The same tensor, whose row count only the compiler knows."""
+    shape = [None, *tensor.shape[1:]] if tensor.shape.rank else []
+    return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=shape)
+
+
 class Signatures:
     """The first shape keeps its sizes; others share a signature that is open where they differ.
 
@@ -98,7 +112,7 @@ def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant)
     def loop(order: Any, start: Any, stop: Any, halt_on_nan: Any, *table: Any) -> Any:
         # Traced ahead of the loop, whose state must start with logs of the right form.
         one_step = trace(
-            lambda *arrays: _present(flat_step(*arrays)), specs, xla=variant.xla == "step"
+            lambda *arrays: present(flat_step(*arrays)), specs, xla=variant.xla == "step"
         )
         log_specs = tf.nest.map_structure(_spec_of, one_step.structured_outputs)
 
@@ -128,12 +142,27 @@ def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant)
     return trace(loop, arguments, xla=variant.xla == "loop")
 
 
+def call_program(
+    program: Any, block: Block, start: int, stop: int, halt_on_nan: bool
+) -> tuple[int, Any]:
+    arrays = block.table.arrays()
+    if block.order is None:
+        return stop, to_host(program(*arrays))
+    bounds = [tf.constant(value) for value in (start, stop, halt_on_nan)]
+    position, logs = program(block.order, *bounds, *arrays)
+    return int(position), to_host(logs)
+
+
+def to_host(results: Any) -> Any:
+    return tf.nest.map_structure(lambda r: r.numpy() if isinstance(r, tf.Tensor) else r, results)
+
+
 def trace(function: Callable[..., Any], specs: list[Any], xla: bool = False) -> Any:
     compiled = tf.function(function, autograph=False, jit_compile=xla or None)
     return compiled.get_concrete_function(*specs)
 
 
-def _present(logs: dict[str, Any] | None) -> dict[str, Any]:
+def present(logs: dict[str, Any] | None) -> dict[str, Any]:
     """A loop cannot carry None, which a user's own step may log."""
     return {name: value for name, value in (logs or {}).items() if value is not None}
 

@@ -13,20 +13,26 @@ import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
 from tfdist.data.limits import Limit
-from tfdist.engines.tf.mirrored import is_from_scope, outside_any_scope
+from tfdist.engines.tf.linkage import naming_who_forces_xla
+from tfdist.engines.tf.mirrored import MirroredReplicas
 from tfdist.engines.tf.programs import (
     Signatures,
     Specs,
     Variant,
     batch_specs,
+    call_program,
     compile_program,
+    nesting_of,
+    rows_of,
+    to_host,
     trace,
 )
+from tfdist.engines.tf.scopes import is_from_scope, outside_any_scope
 from tfdist.engines.tf.split_step import SplitStep
-from tfdist.engines.tf.survey import DATA_ERRORS, refusal
 from tfdist.errors import warn
-from tfdist.hardware.description import is_cpu
+from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.calls import Mode, keras_step, resets_as_keras_does
+from tfdist.model.refusal import DATA_ERRORS, refusal
 from tfdist.planning.plan import Plan
 from tfdist.planning.tuning import on_one_device, unsplit_warning
 
@@ -41,8 +47,16 @@ class EagerStep:
     compilations = 0
     limits: Sequence[Limit] = ()
 
-    def __init__(self, model: keras.Model, mode: Mode, plan: Plan, example: Batch, prefix: str):
-        self._model, self._mode, self.plan = model, mode, plan
+    def __init__(
+        self,
+        model: keras.Model,
+        mode: Mode,
+        plan: Plan,
+        hardware: Hardware,
+        example: Batch,
+        prefix: str,
+    ) -> None:
+        self._model, self._mode, self.plan, self._hardware = model, mode, plan, hardware
         self._unproven: tuple[Batch, str] | None = example, prefix
 
     def reset_metrics(self) -> None:
@@ -51,19 +65,27 @@ class EagerStep:
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
         unproven, self._unproven = self._unproven, None
         try:
-            with outside_any_scope():
-                return stop, _to_host(keras_step(self._model, self._mode, block.table))
-        except DATA_ERRORS as error:
+            with outside_any_scope(), naming_who_forces_xla(self._model, self._hardware):
+                return stop, to_host(keras_step(self._model, self._mode, block.table))
+        except (*DATA_ERRORS, tf.errors.OpError) as error:
             if unproven is None:
                 raise
-            raise refusal(self._model, *unproven, error) from error
+            raise refusal(self._model, *unproven, error)  # noqa: B904  # it sets its own cause
+
+    def release(self) -> None:
+        """The step works on the model's own variables."""
 
 
 class CompiledStep:
     """A step and its programs. It outlives a call, so it must not keep the model alive."""
 
     def __init__(
-        self, model: keras.Model, mode: Mode, plan: Plan, split: SplitStep | None, xla_loops: bool
+        self,
+        model: keras.Model,
+        mode: Mode,
+        plan: Plan,
+        split: tuple[SplitStep, MirroredReplicas] | None,
+        xla_loops: bool,
     ) -> None:
         self.plan = plan
         self.loops = mode != "predict"
@@ -97,7 +119,7 @@ class CompiledStep:
             self._variants[layout] = self._variant(block)
         variant = self._variants[layout]
         if program := self._programs.get(variant):
-            return _call(program, block, start, stop, halt_on_nan)
+            return call_program(program, block, start, stop, halt_on_nan)
 
         self.compilations += 1
         try:
@@ -113,7 +135,7 @@ class CompiledStep:
         counted = [*model.metrics_variables, *model.non_trainable_variables] if variant.xla else []
         before = [tf.identity(variable.value) for variable in counted]
         try:
-            result = _call(program, block, start, start + 1, halt_on_nan)
+            result = call_program(program, block, start, start + 1, halt_on_nan)
         except tf.errors.OpError as error:
             if not variant.xla or isinstance(error, tf.errors.ResourceExhaustedError):
                 raise
@@ -123,12 +145,15 @@ class CompiledStep:
         self._programs[variant] = program
         return result
 
+    def release(self) -> None:
+        """The step works on the model's own variables."""
+
     def _stop_splitting(self, error: Exception) -> None:
         """Seen where a seed or BatchNormalization is updated inside a `cond` or a loop."""
         assert self._split is not None
         obstacle = f"the step cannot be traced for a replica ({type(error).__name__})"
-        warn(unsplit_warning(self._mode, self.plan.replicas, obstacle))
-        self.plan, self._split = on_one_device(self.plan, obstacle, self._split.home), None
+        warn(unsplit_warning(self._mode, self.plan, obstacle))
+        self.plan, self._split = on_one_device(self.plan, obstacle, str(self._split[0].home)), None
         self._variants.clear()
 
     def _run_without_xla(
@@ -151,14 +176,13 @@ class CompiledStep:
 
     def _variant(self, block: Block) -> Variant:
         specs = batch_specs(block)
-        rows = next(spec.shape[0] for spec in specs if spec and spec.shape.rank)
         # A batch with fewer rows than replicas runs whole, so no replica is ever empty.
-        split = self._split is not None and rows >= self._split.replicas.count
+        split = self._split is not None and rows_of(specs) >= self.plan.replicas
         xla: Any = None
         if self._wants_xla(specs, looped=block.order is not None):
             xla = "parts" if split else "loop" if self._xla_loops else "step"
         return Variant(
-            nesting=repr(tf.nest.map_structure(lambda _: None, block.table)),
+            nesting=nesting_of(block.table),
             specs=self._signatures.find(specs, self._open_rows),
             order_rank=0 if block.order is None else block.order.shape.rank,
             split=split,
@@ -180,17 +204,9 @@ class CompiledStep:
     def _step(self, variant: Variant) -> Callable[[Batch], Any]:
         model, mode, split = self._model, self._mode, self._split
         if split is not None and variant.split:
-            return lambda batch: split(model(), batch, xla=variant.xla == "parts")
+            step, replicas = split
+            return lambda batch: step(model(), batch, replicas, xla=variant.xla == "parts")
         return lambda batch: keras_step(model(), mode, batch)
-
-
-def _call(program: Any, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
-    arrays = block.table.arrays()
-    if block.order is None:
-        return stop, _to_host(program(*arrays))
-    bounds = [tf.constant(value) for value in (start, stop, halt_on_nan)]
-    position, logs = program(block.order, *bounds, *arrays)
-    return int(position), _to_host(logs)
 
 
 def _reset_metrics(model: Callable[[], keras.Model]) -> None:
@@ -203,7 +219,3 @@ def _layout(tensor: Any) -> Any:
 
 def _row_shapes(specs: Specs) -> list[Any]:
     return [spec and spec.shape[1:] for spec in specs]
-
-
-def _to_host(results: Any) -> Any:
-    return tf.nest.map_structure(lambda r: r.numpy() if isinstance(r, tf.Tensor) else r, results)

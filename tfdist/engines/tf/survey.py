@@ -13,22 +13,21 @@ import tensorflow as tf
 
 from tfdist.data.batch import Batch
 from tfdist.engines.tf.graph_checks import Checks, find_checks
+from tfdist.engines.tf.graph_demands import LayerSpans, find_demands
 from tfdist.engines.tf.graph_obstacles import forward_obstacle, scoring_obstacle, variables_obstacle
 from tfdist.engines.tf.programs import Specs, trace
-from tfdist.errors import InputError, TfdistError
 from tfdist.model.calls import (
     Mode,
     build_optimizer,
     call_model,
-    compute_loss,
     has_own_step,
     keras_step,
 )
-from tfdist.model.inputs import explain_mismatch
-from tfdist.model.outputs import Outputs, reads_own_targets
-
-# What a model raises at data that does not suit it.
-DATA_ERRORS = (ValueError, TypeError, LookupError, tf.errors.OpError)
+from tfdist.model.internals import all_layers
+from tfdist.model.outputs import checked_loss
+from tfdist.model.refusal import DATA_ERRORS, refusal
+from tfdist.model.watching import calls_watched
+from tfdist.planning.step_checks import Demands
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _UNSEEDED_OPS = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
@@ -75,16 +74,28 @@ class Survey:
 
 
 def survey_step(
-    model: keras.Model, mode: Mode, example: Batch, specs: Specs, prefix: str, for_split: bool
+    model: keras.Model,
+    mode: Mode,
+    example: Batch,
+    specs: Specs,
+    prefix: str,
+    for_split: bool,
+    demands: Demands | None,
 ) -> Survey:
-    """`specs` describes the flattened example. Creates variables, and changes none."""
+    """`specs` describes the flattened example. Creates variables, and changes none.
+
+    What the step asks of its device is added to `demands`, if they are wanted.
+    """
+    watched: list[LayerSpans] = []
     failures: list[Exception] = []
     surveys: list[Survey] = []
 
     def step(leaves: list[Any]) -> None:
         batch = tf.nest.pack_sequence_as(example, leaves)
+        watched.append(LayerSpans(tf.compat.v1.get_default_graph()))
         try:
-            surveys.append(_survey_batch(model, mode, batch, prefix, for_split))
+            with calls_watched(all_layers(model) if demands else [], watched[-1]):
+                surveys.append(_survey_batch(model, mode, batch, prefix, for_split))
         except Exception as error:
             # Raised once the trace has ended, or variables made so far would never get values.
             failures.append(error)
@@ -93,8 +104,11 @@ def survey_step(
     nodes = list(_all_nodes(graph))
     if any(node.op == "Cast" and node.attr["SrcT"].type == _STRING for node in nodes):
         failures.append(ValueError("text is used as a number"))  # would fail only once it ran
-    if failures:
-        raise refusal(model, example, prefix, failures[0])
+    for failure in failures:
+        blames_data = isinstance(failure, (*DATA_ERRORS, tf.errors.OpError))
+        raise refusal(model, example, prefix, failure) if blames_data else failure
+    if demands:
+        find_demands(graph, watched[-1], demands)
     survey = surveys[-1]  # a trace that makes variables is run twice
     survey.op_types = frozenset(node.op for node in nodes)
     survey.split_obstacle = survey.split_obstacle or variables_obstacle(graph, model)
@@ -117,7 +131,7 @@ def _survey_batch(
         survey.split_obstacle = forward_obstacle(forward, training)
         if mode != "predict":
             terms = model.losses
-            loss = _loss(model, batch, outputs, training, prefix)
+            loss = checked_loss(model, batch, outputs, training, prefix)
             checked = ops_so_far()
             model.compute_metrics(batch.x, batch.y, outputs, sample_weight=batch.weights)
             scoring = ops_so_far()[len(forward) :]
@@ -148,7 +162,7 @@ def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Specs)
         with suppress(Exception):
             predictions = call_model(model, batch.x, mode == "train")
             if mode != "predict":
-                _loss(model, batch, predictions, mode == "train", prefix="")
+                checked_loss(model, batch, predictions, mode == "train", prefix="")
                 model.compute_metrics(batch.x, batch.y, predictions, sample_weight=batch.weights)
 
     def run_own_step(leaves: list[Any]) -> None:
@@ -163,26 +177,6 @@ def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Specs)
             build_optimizer(model)
         if has_own_step(model, mode):
             trace(run_own_step, [list(specs)])  # only it knows what other optimizers are for
-
-
-def refusal(model: keras.Model, example: Batch, prefix: str, error: Exception) -> Exception:
-    """What to raise when the model has failed on its first batch."""
-    if isinstance(error, TfdistError) or not isinstance(error, DATA_ERRORS):
-        return error
-    shapes = ", ".join(f"{name} {tuple(array.shape)}" for name, array in example.named_arrays())
-    explained = explain_mismatch(model, example, prefix) or InputError(
-        f"The model fails on the first batch of the {prefix}data, whose shapes are {shapes}. "
-        f"Compare them with the model's inputs, outputs and losses. Keras says: {error}"
-    )
-    explained.__cause__ = error
-    return explained
-
-
-def _loss(model: keras.Model, batch: Batch, predictions: Any, training: bool, prefix: str) -> Any:
-    if not reads_own_targets(model):
-        # Only now are the names of a subclassed model's outputs known.
-        Outputs(model, predictions).align(batch, prefix)
-    return compute_loss(model, batch, predictions, training)
 
 
 def _gradient_dtypes(loss: tf.Tensor, weights: list[keras.Variable]) -> list[tf.DType | None]:

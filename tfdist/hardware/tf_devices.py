@@ -1,33 +1,31 @@
-"""Configuring and listing TensorFlow's devices."""
+"""Configuring, listing and probing TensorFlow's devices."""
 
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
+from typing import Any
 
 import tensorflow as tf
 
-from tfdist.errors import HardwareError
+from tfdist.errors import too_late_for_cpu_devices
 from tfdist.hardware.description import Hardware
-from tfdist.hardware.launcher import current_job
 
 
-def configure_devices(cpu_devices: int | None) -> None:
+def configure(cpu_devices: int | None) -> None:
     if cpu_devices is None:
         _turn_on_memory_growth()
     else:
         _split_cpu(cpu_devices)
 
 
-def detect_hardware() -> Hardware:
-    """Describe this machine. After this call its devices can no longer be configured."""
-    kind = "CPU" if _configured_cpu_devices() else "GPU"
-    accelerators = tuple(short_name(device.name) for device in tf.config.list_logical_devices(kind))
-    return Hardware(
-        backend="tensorflow",
-        accelerators=accelerators,
-        xla_linked=_xla_is_linked(accelerators[0] if accelerators else "CPU:0"),
-        processes=current_job().size,
-    )
+def probe(hardware: Hardware) -> Hardware:
+    kinds = ["CPU"] if _configured_cpu_devices() else ["TPU", "GPU"]
+    devices: list[Any] = next(filter(None, map(tf.config.list_logical_devices, kinds)), [])
+    hardware = replace(hardware, accelerators=tuple(short_name(device.name) for device in devices))
+    if not devices and tf.config.list_physical_devices("GPU"):
+        hardware = replace(hardware, hidden_by="tf.config.set_visible_devices")
+    return replace(hardware, xla_linked=_xla_is_linked(hardware.first_device))
 
 
 def short_name(device: str) -> str:
@@ -52,11 +50,7 @@ def _split_cpu(count: int) -> None:
         # Otherwise Keras would create the weights on a GPU that the rehearsal does not use.
         tf.config.set_visible_devices([], "GPU")
     except RuntimeError as error:
-        raise HardwareError(
-            f"TensorFlow has already started, so it cannot make {count} CPU devices now. Call "
-            f"`tfdist.setup(cpu_devices={count})` before any model or tensor is made; in a "
-            "notebook, restart the kernel first."
-        ) from error
+        raise too_late_for_cpu_devices("TensorFlow", count) from error
 
 
 def _turn_on_memory_growth() -> None:
@@ -71,7 +65,7 @@ def _turn_on_memory_growth() -> None:
 @functools.cache
 def _xla_is_linked(device: str) -> bool:
     """Run XLA for real: `tf.test.is_built_with_xla()` says True on builds that lack it."""
-    with tf.device(device):
+    with tf.init_scope(), tf.device(device):
         one = tf.constant(1.0)
         # A concrete function runs compiled even under `run_functions_eagerly`.
         double = tf.function(lambda x: x + x, jit_compile=True, autograph=False)

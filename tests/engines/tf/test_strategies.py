@@ -160,3 +160,15 @@ def test_an_own_step_may_log_none():
     model.compile("sgd")
     with pytest.warns(tfdist.TfdistWarning, match="own train_step"):
         assert list(tfdist.fit(model, X, Y, **QUIET).history) == ["last", "twice"]
+
+
+def test_each_replica_works_on_its_share_of_the_global_batch():
+    class PartSize(layers.Layer):
+        def call(self, x):
+            return x * 0 + tf.numpy_function(lambda part: np.float32(len(part)), [x], x.dtype)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = keras.Sequential([keras.Input((FEATURES,)), PartSize()])
+    assert (tfdist.predict(model, X[:12], batch_size=12, verbose=0) == 4).all()

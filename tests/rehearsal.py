@@ -1,0 +1,77 @@
+"""Logical CPU devices in the place of hardware that is absent. Each returns a strategy's name."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import keras
+
+from tests.support import mirrored
+
+_INSTANCE_KEYS = itertools.count(1)
+
+
+def jax_mirrored(patch, count):
+    import jax
+
+    devices = jax.local_devices()[:count]
+    patch.setattr(jax, "local_devices", lambda: devices)
+    return "mirrored" if count > 1 else "single"
+
+
+def jax_tpu(patch):
+    from tfdist.hardware import jax_devices
+
+    cores = {n.replace("CPU", "TPU"): d for n, d in jax_devices.devices_by_name().items()}
+    patch.setattr(jax_devices, "devices_by_name", lambda: cores)
+    return "tpu"
+
+
+def show_tpu_to_tensorflow(patch, cores):
+    from tfdist.hardware import tf_devices
+
+    probe, names = tf_devices.probe, tuple(f"TPU:{core}" for core in range(cores))
+    patch.setattr(tf_devices, "probe", lambda machine: replace(probe(machine), accelerators=names))
+
+
+def tensorflow_tpu(patch, cores):
+    """The TPU's step, with a CPU collective for its one exchange, and all the rest under XLA."""
+    import tensorflow as tf
+
+    from tfdist.engines.tf import tpu_system
+    from tfdist.engines.tf.programs import trace
+
+    def all_sum(value, cores):
+        with tf.xla.experimental.jit_scope(compile_ops=False):
+            return tf.raw_ops.CollectiveReduceV2(
+                input=value,
+                group_size=cores,
+                group_key=cores,
+                instance_key=next(_INSTANCE_KEYS),
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+                timeout_seconds=120,
+            )
+
+    def compile_for_core(function, specs):
+        # XLA has no collectives between CPU devices, so it compiles the stretches between them.
+        def clustered(*arguments):
+            with tf.xla.experimental.jit_scope():
+                return function(*arguments)
+
+        return trace(clustered, specs)
+
+    show_tpu_to_tensorflow(patch, cores)
+    patch.setattr(tpu_system, "local_strategy", functools.partial(stand_in_strategy, cores))
+    patch.setattr(tpu_system, "all_sum", all_sum)
+    patch.setattr(tpu_system, "compile_for_core", compile_for_core)
+    return "tpu"
+
+
+stand_in_strategy = functools.cache(mirrored)
+
+
+def any_count(patch, count):
+    """`count` devices on the backend that is loaded."""
+    return jax_mirrored(patch, count) if keras.backend.backend() == "jax" else mirrored(count)

@@ -1,0 +1,111 @@
+"""Show the hardware, the builds, what is wrong with them, and what tfdist would choose."""
+
+from __future__ import annotations
+
+import platform
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from absl import flags
+
+import tfdist
+from tfdist.errors import Finding, TfdistError, findings_of
+from tfdist.hardware.backend import BACKENDS, loaded_backend
+from tfdist.hardware.detect import describe_machine, detect_hardware
+from tfdist.planning.report import Report
+from tfdist.planning.strategy import choose_strategy
+
+USAGE = "tfdist doctor [--verify] [flags]"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    verify = "Train a small model on the chosen strategy, and compare it with Keras on one device."
+    flags.DEFINE_bool("verify", False, verify, flag_values=values)
+    backend = "tensorflow or jax. Default: the one that tfdist.setup() would load."
+    flags.DEFINE_enum("backend", None, BACKENDS, backend, flag_values=values)
+    cpu_devices = "Rehearse on this many logical CPU devices."
+    flags.DEFINE_integer("cpu_devices", None, cpu_devices, lower_bound=1, flag_values=values)
+
+
+def run(values: flags.FlagValues) -> dict[str, Any]:
+    hardware = describe_machine()
+    findings: list[Finding] = []
+    plan = verified = None
+    try:
+        tfdist.setup(values.cpu_devices, values.backend)
+        hardware = detect_hardware(str(loaded_backend()))
+        findings += tfdist.check().findings
+        if Report(tuple(findings)).ok:
+            plan = choose_strategy(hardware, "auto")
+        if plan and values.verify:
+            from tfdist.cli._verify import verify
+
+            verified, problems = verify(hardware)
+            findings += problems
+    except TfdistError as error:
+        findings += findings_of(error)
+    machine = asdict(hardware)
+    builds = dict(machine.pop("builds")["versions"])
+    return {
+        "ok": Report(tuple(findings)).ok,
+        "tfdist": tfdist.__version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "hardware": machine,
+        "builds": builds,
+        "findings": list(map(asdict, findings)),
+        "plan": plan and {key: value for key, value in asdict(plan).items() if key != "xla"},
+        "verify": verified,
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    hardware, plan, verified = result["hardware"], result["plan"], result["verify"]
+    gpus = Counter(map(_gpu, hardware["gpus"]))
+    launcher = hardware["launcher"]
+    rows = {
+        "tfdist": f"{result['tfdist']}, Python {result['python']}, {result['system']}",
+        "Notebook": hardware["notebook"],
+        "Launcher": launcher and f"{launcher}, {hardware['processes']} processes",
+        "CPUs": hardware["cpus"],
+        "GPUs": "; ".join(f"{count} x {gpu}" for gpu, count in gpus.items()),
+        "TPU": hardware["tpu"] and _tpu(hardware["tpu"]),
+        "Builds": ", ".join(f"{name} {version}" for name, version in result["builds"].items()),
+        "Backend": hardware["backend"] and _backend(hardware),
+        "Choice": plan and f"{plan['strategy']} on {', '.join(plan['devices'])}: {plan['reason']}",
+    }
+    if verified:
+        rows["Verify"] = (
+            f"{verified['distance']:.1e} from Keras on one device after {verified['steps']} steps; "
+            f"the bound is {verified['bound']:.0e}"
+        )
+    report = Report(tuple(Finding(**finding) for finding in result["findings"]))
+    return "\n".join(
+        [*(f"{name:10}{text or 'none'}" for name, text in rows.items()), "", str(report)]
+    )
+
+
+def _gpu(gpu: dict[str, Any]) -> str:
+    if not gpu["has_driver"]:
+        return f"{gpu['name']}, no driver"
+    memory, capability = gpu["memory_bytes"], gpu["compute_capability"]
+    facts = [
+        gpu["name"],
+        memory and f"{memory / 2**30:.0f} GiB",
+        capability and "compute capability {}.{}".format(*capability),
+        gpu["link"],
+    ]
+    return ", ".join(filter(None, facts))
+
+
+def _tpu(tpu: dict[str, Any]) -> str:
+    holder = tpu["holder"]
+    held = f", held by process {holder['pid']} ({holder['name']})" if holder else ""
+    return f"{tpu['generation'] or 'unknown generation'}, {tpu['chips']} chips{held}"
+
+
+def _backend(hardware: dict[str, Any]) -> str:
+    reached = ", ".join(hardware["accelerators"]) or "only the CPU"
+    linked = "is" if hardware["xla_linked"] else "is not"
+    return f"{hardware['backend']}; reaches {reached}; XLA {linked} linked for one device"

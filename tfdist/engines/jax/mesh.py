@@ -1,0 +1,80 @@
+"""The devices of a plan, and where arrays and a model's state lie on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from tfdist.hardware import jax_devices
+
+
+class Mesh:
+    def __init__(self, names: Sequence[str]) -> None:
+        devices = [jax_devices.devices_by_name()[name] for name in names]
+        self.size = len(devices)
+        self._mesh = jax.sharding.Mesh(np.array(devices), ("rows",))
+        self.everywhere = self._by_rows(None) if self.size > 1 else SingleDeviceSharding(devices[0])
+
+    def place(self, arrays: Any, row_axis: int | None = None) -> Any:
+        """Each device gets its own rows where they divide evenly, and else all of them."""
+
+        def place(array: Any) -> Any:
+            if hasattr(array, "toarray"):  # a batch of a SciPy matrix
+                array = array.toarray()
+            has_rows = row_axis is not None and array.ndim > row_axis
+            even = self.size > 1 and has_rows and array.shape[row_axis] % self.size == 0
+            return jax.device_put(array, self._by_rows(row_axis) if even else self.everywhere)
+
+        return jax.tree.map(place, arrays)
+
+    def split(self, batch: Any) -> Any:
+        """While tracing: spread the rows. XLA pads an uneven batch, and keeps that out of sums."""
+
+        def split(array: Any) -> Any:
+            return (
+                jax.lax.with_sharding_constraint(array, self._by_rows(0)) if array.ndim else array
+            )
+
+        return jax.tree.map(split, batch) if self.size > 1 else batch
+
+    def _by_rows(self, axis: int | None) -> NamedSharding:
+        spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "rows")
+        return NamedSharding(self._mesh, spec)
+
+
+class Replicated:
+    """Variables' values on every device of a mesh, for as long as one call lasts.
+
+    A variable itself holds only the first device's copy, so the model stays an ordinary one.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        # By the id of the value that the variable was left with, which is kept to hold that id.
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def take(self, variables: Sequence[keras.Variable]) -> list[Any]:
+        """The values, which the caller may donate. It must then `give_back` their successors."""
+        taken, seen = [], set()
+        for variable in variables:
+            value = variable.value
+            _, copies = self._copies.pop(id(value), (None, None))
+            if id(value) in seen:  # as after EMA: one buffer cannot be donated twice
+                copies = jax.device_put(value.copy(), self._mesh.everywhere)
+            elif copies is None:
+                copies = jax.device_put(value, self._mesh.everywhere)
+            seen.add(id(value))
+            taken.append(copies)
+        # Copies of a value that a callback has since replaced are of no more use.
+        self._copies.clear()
+        return taken
+
+    def give_back(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
+        for variable, copies in zip(variables, values, strict=True):
+            variable.assign(copies.addressable_data(0) if self._mesh.size > 1 else copies)
+            self._copies[id(variable.value)] = variable.value, copies

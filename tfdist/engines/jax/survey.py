@@ -1,0 +1,120 @@
+"""A trace of the step that never runs: it builds the model and shows what the step contains."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import keras
+from jax.extend.core import Literal, jaxprs_in_params
+
+from tfdist.data.batch import Batch
+from tfdist.data.limits import Limit
+from tfdist.engines.jax.programs import state_variables, stateless_step
+from tfdist.errors import RESTART, CheckError, Finding
+from tfdist.model.calls import Mode, build_optimizer, call_model, has_own_step
+from tfdist.model.outputs import checked_loss
+from tfdist.model.refusal import DATA_ERRORS, refusal
+
+# Primitives that hand the values of their first input on unchanged.
+_CARRIERS = {"convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy"}
+
+
+@dataclass
+class Survey:
+    has_convolutions: bool = False
+    limits: list[Limit] = field(default_factory=list)
+
+
+def survey_step(
+    model: keras.Model, mode: Mode, example: Batch, placed: Batch, prefix: str, eager: bool
+) -> Survey:
+    """`placed` is the example on the device. Creates variables, and changes none."""
+    _require_stateless_step(model, mode)
+
+    def score(batch: Batch) -> None:
+        outputs = call_model(model, batch.x, mode == "train")
+        if mode != "predict":
+            checked_loss(model, batch, outputs, mode == "train", prefix)
+            model.compute_metrics(batch.x, batch.y, outputs, sample_weight=batch.weights)
+
+    def build() -> Any:
+        # The scope gives new variables their values as it ends, which must be outside the trace.
+        with keras.StatelessScope(collect_losses=True), keras.SymbolicScope():
+            return score(placed) if eager else jax.make_jaxpr(score)(placed)
+
+    try:
+        if has_own_step(model, mode):
+            with suppress(Exception):  # such a model need not even have a `call`
+                build()
+            traced = _trace_own_step(model, mode, placed, eager)
+        else:
+            traced = build()
+    except DATA_ERRORS as error:
+        raise refusal(model, example, prefix, error)  # noqa: B904  # it sets its own cause
+    if mode == "train":
+        build_optimizer(model)
+    if traced is None:
+        return Survey()
+    primitives = {equation.primitive.name for equation in _all_equations(traced.jaxpr)}
+    return Survey("conv_general_dilated" in primitives, _limits(traced.jaxpr, placed))
+
+
+def _require_stateless_step(model: keras.Model, mode: Mode) -> None:
+    try:
+        inspect.signature(getattr(model, f"{mode}_step")).bind("state", "data")
+    except TypeError:
+        cause = (
+            f"{type(model).__name__}.{mode}_step is written for TensorFlow, but Keras is on JAX."
+        )
+        fix = (
+            f"Write it as `{mode}_step(self, state, data)`, or override compute_loss instead. "
+            f'Or use TensorFlow: {RESTART} `tfdist.setup(backend="tensorflow")`.'
+        )
+        raise CheckError(Finding("step-needs-tensorflow", "error", cause, fix)) from None
+
+
+def _trace_own_step(model: keras.Model, mode: Mode, batch: Batch, eager: bool) -> Any:
+    if mode == "train":
+        build_optimizer(model)
+    values = [variable.value for group in state_variables(model, mode) for variable in group]
+    trace = jax.make_jaxpr(lambda batch: stateless_step(model, mode, values, batch))
+    return None if eager else trace(batch)
+
+
+def _all_equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _all_equations(inner)
+
+
+def _limits(jaxpr: Any, batch: Batch) -> list[Limit]:
+    """The ranges of the batch's ids and labels. JAX turns one that is outside into NaN or 0."""
+    names = {id(array): name for name, array in batch.named_arrays()}
+    leaves = zip(jaxpr.invars, jax.tree.leaves(batch), strict=True)
+    origins = {variable: names[id(array)] for variable, array in leaves}
+    limits = []
+    for equation in jaxpr.eqns:
+        given = [None if isinstance(v, Literal) else origins.get(v) for v in equation.invars]
+        if not any(given):
+            continue
+        function, result = equation.params.get("name"), equation.outvars[0]
+        shapes = [variable.aval.shape for variable in equation.invars]
+        if equation.primitive.name in _CARRIERS and given[0]:
+            origins[result] = given[0]
+        elif function == "_take" and given[1] and result.aval.shape == shapes[1] + shapes[0][1:]:
+            limits.append(Limit(given[1], "ids", shapes[0][0]))
+        elif function == "_one_hot" and given[0] and _encodes_labels(equation):
+            limits.append(Limit(given[0], "labels", result.aval.shape[-1]))
+    return limits
+
+
+def _encodes_labels(one_hot: Any) -> bool:
+    """Outside this loss, a number beyond the range is a fair way to get a row of zeros."""
+    on_last_axis = one_hot.outvars[0].aval.shape[:-1] == one_hot.invars[0].aval.shape
+    return on_last_axis and "sparse_categorical_crossentropy" in str(one_hot.source_info.traceback)

@@ -1,0 +1,37 @@
+"""Keeping what was traced for a model. As in Keras, it lasts until the model is compiled again."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import keras
+
+from tfdist.model.calls import Mode, compile_marks, same_objects
+
+_kept: weakref.WeakKeyDictionary[keras.Model, dict[Hashable, tuple[list[Any], Any]]]
+_kept = weakref.WeakKeyDictionary()
+
+
+def recall(model: keras.Model, mode: Mode, key: Hashable) -> Any:
+    """What `keep` was given, or None if that is stale."""
+    marks, traced = _kept.get(model, {}).get((mode, key), ([], None))
+    return traced if same_objects(marks, _traced_from(model, mode)) else None
+
+
+def keep(model: keras.Model, mode: Mode, key: Hashable, traced: Any) -> None:
+    """`traced` must not refer back to the model, or neither is ever freed."""
+    _kept.setdefault(model, {})[mode, key] = _traced_from(model, mode), traced
+
+
+def _traced_from(model: keras.Model, mode: Mode) -> list[Any]:
+    """Objects whose replacement makes the model's traces stale. None refers back to the model."""
+    return [
+        *compile_marks(model, mode),
+        model.jit_compile,
+        model.supports_jit,
+        *model.trainable_variables,
+        None,
+        *model.non_trainable_variables,
+    ]

@@ -1,0 +1,88 @@
+"""The `tf.distribute.Strategy` for a call: the user's own, or one made for the plan."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist.engines.tf import tpu_system
+from tfdist.engines.tf.mirrored import mirrored_strategy
+from tfdist.engines.tf.scopes import is_default, is_from_scope, outside_any_scope
+from tfdist.errors import HardwareError, InputError
+from tfdist.hardware.description import Hardware
+from tfdist.hardware.tf_devices import short_name
+from tfdist.planning.plan import Plan
+from tfdist.planning.strategy import choose_strategy
+
+_NAMES = {
+    tf.distribute.MirroredStrategy: "mirrored",
+    tf.distribute.experimental.CentralStorageStrategy: "mirrored",
+    tf.distribute.OneDeviceStrategy: "single",
+    tf.distribute.TPUStrategy: "tpu",
+    tf.distribute.experimental.TPUStrategy: "tpu",
+}
+
+
+def find_strategy(
+    model: keras.Model, hardware: Hardware, requested: Any
+) -> tuple[Plan, tf.distribute.Strategy | None]:
+    """No strategy is needed where the plan runs on the model's own device."""
+    with outside_any_scope():
+        own = model.distribute_strategy
+    if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not own:
+        raise InputError(
+            "This call is in a strategy's scope, but the model was not built in that scope. Move "
+            "the call outside the `with strategy.scope():` block, and pass `strategy=strategy`."
+        )
+    if isinstance(requested, tf.distribute.Strategy):
+        return _adopt(requested, hardware, f"a {type(requested).__name__} was passed")
+    if not isinstance(requested, str):
+        raise InputError(
+            f'strategy is {requested!r}. Pass a name such as "auto", or a tf.distribute.Strategy.'
+        )
+    if requested == "single" and _name(own) == "tpu":
+        raise InputError(
+            'The model was built in the scope of a TPUStrategy, so strategy="single" cannot run '
+            "it. Build it in no scope; tfdist needs none."
+        )
+    if requested in ("auto", _name(own)) and is_from_scope(model):
+        return _adopt(own, hardware, f"the model is in the scope of a {type(own).__name__}")
+    plan = choose_strategy(hardware, requested)
+    if plan.strategy == "tpu":
+        return plan, tpu_system.local_strategy()
+    return plan, mirrored_strategy(plan.devices) if plan.replicas > 1 else None
+
+
+def _adopt(
+    strategy: tf.distribute.Strategy, hardware: Hardware, reason: str
+) -> tuple[Plan, tf.distribute.Strategy | None]:
+    if is_default(strategy):
+        return choose_strategy(hardware, "single"), None
+    name = _name(strategy)
+    if name is None:
+        raise HardwareError(
+            f"This release of tfdist cannot run a {type(strategy).__name__}. Build the model in "
+            'no scope, and pass strategy="auto" or a tf.distribute.MirroredStrategy.'
+        )
+    devices = tuple(map(short_name, strategy.extended.worker_devices))
+    present = {short_name(device.name) for device in tf.config.list_logical_devices()}
+    present.update(hardware.accelerators)
+    if missing := [device for device in devices if device not in present]:
+        raise HardwareError(
+            f"The strategy uses {', '.join(missing)}, but TensorFlow has only "
+            f'{", ".join(sorted(present))}. Name devices that exist, or use strategy="auto".'
+        )
+    plan = Plan(
+        strategy=name,
+        backend="tensorflow",
+        replicas=len(devices),
+        devices=devices,
+        reason=reason,
+    )
+    return plan, None if devices == (hardware.first_device,) else strategy
+
+
+def _name(strategy: tf.distribute.Strategy) -> str | None:
+    return next((name for kind, name in _NAMES.items() if isinstance(strategy, kind)), None)

@@ -1,0 +1,54 @@
+"""Putting the description of this machine together. Nothing here uses the network."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+from tfdist.hardware.builds import find_builds
+from tfdist.hardware.description import Hardware
+from tfdist.hardware.gpus import find_gpus
+from tfdist.hardware.launcher import current_job
+from tfdist.hardware.tpu import find_tpu
+
+ROOT = Path("/")
+
+# Kaggle first: its images are built on Colab's, and keep their variables.
+_NOTEBOOK_VARIABLES = {
+    "Kaggle": ("KAGGLE_KERNEL_RUN_TYPE", "ISTPUVM"),
+    "Colab": ("COLAB_RELEASE_TAG", "COLAB_TPU_1VM"),
+}
+_DEVICE_MODULES = {"tensorflow": "tf_devices", "jax": "jax_devices"}
+
+
+def describe_machine() -> Hardware:
+    """What files and the environment say. Loads no framework."""
+    environ, job = os.environ, current_job()
+    notebooks = (host for host, names in _NOTEBOOK_VARIABLES.items() if environ.keys() & names)
+    hides_gpus = environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    gpus = find_gpus(ROOT)
+    return Hardware(
+        cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1,
+        gpus=gpus,
+        tpu=find_tpu(ROOT, environ),
+        hidden_by="CUDA_VISIBLE_DEVICES" if gpus and hides_gpus else None,
+        notebook=next(notebooks, None),
+        launcher=job.launcher,
+        processes=job.size,
+        builds=find_builds(tuple(sys.path)),
+    )
+
+
+def detect_hardware(backend: str) -> Hardware:
+    """The machine, with what a loaded backend reaches. Its devices are fixed from then on."""
+    hardware: Hardware = devices_module(backend).probe(replace(describe_machine(), backend=backend))
+    return hardware
+
+
+def devices_module(backend: str) -> ModuleType:
+    """It has `configure(cpu_devices)` and `probe(hardware)`."""
+    return importlib.import_module(f"tfdist.hardware.{_DEVICE_MODULES[backend]}")

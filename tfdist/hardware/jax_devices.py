@@ -1,0 +1,50 @@
+"""Configuring, listing and probing JAX's devices."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from tfdist.errors import too_late_for_cpu_devices
+from tfdist.hardware.description import Hardware, is_cpu
+
+
+def configure(cpu_devices: int | None) -> None:
+    if cpu_devices is None:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    elif jax.config.values["jax_num_cpu_devices"] != cpu_devices:
+        try:
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
+        except RuntimeError as error:
+            raise too_late_for_cpu_devices("JAX", cpu_devices) from error
+        jax.config.update("jax_platforms", "cpu")
+
+
+def probe(hardware: Hardware) -> Hardware:
+    try:
+        names = tuple(devices_by_name())
+        _run_xla()
+    except RuntimeError as error:
+        return replace(hardware, xla_linked=False, failure=" ".join(str(error).split()))
+    rehearsal = len(names) > 1 or jax.config.values["jax_num_cpu_devices"] > 0
+    if rehearsal or not is_cpu(names[0]):
+        return replace(hardware, accelerators=names)
+    cpu_only = jax.config.values["jax_platforms"] == "cpu"
+    return replace(hardware, hidden_by="JAX_PLATFORMS" if cpu_only else hardware.hidden_by)
+
+
+def devices_by_name() -> dict[str, Any]:
+    return {
+        f"{device.platform.upper()}:{i}": device for i, device in enumerate(jax.local_devices())
+    }
+
+
+@functools.cache
+def _run_xla() -> None:
+    one = np.float32(1)
+    jax.jit(lambda x: x + x).lower(one).compile()(one).block_until_ready()

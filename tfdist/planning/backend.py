@@ -1,0 +1,19 @@
+"""Which backend to load, before any is."""
+
+from __future__ import annotations
+
+from tfdist.errors import CheckError, Finding
+from tfdist.hardware.description import Hardware
+
+
+def choose_backend(machine: Hardware) -> str:
+    """The one that is built for the accelerator; TensorFlow, Keras's default, in a tie."""
+    installed, kind = machine.builds.backends, machine.present
+    if not installed:
+        package = {"TPU": '"jax[tpu]"', "GPU": '"tensorflow[and-cuda]"', None: "tensorflow"}[kind]
+        cause = "Neither TensorFlow nor JAX is installed, and Keras needs one of them."
+        raise CheckError(Finding("no-backend", "error", cause, f"Run `pip install {package}`."))
+    reaching = [
+        backend for backend in installed if kind and machine.builds.can_reach(backend, kind)
+    ]
+    return (reaching or installed)[0]

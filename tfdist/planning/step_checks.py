@@ -1,0 +1,105 @@
+"""Checks of a model's step against the device that would run it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tfdist.errors import RESTART, Finding
+from tfdist.hardware.description import Hardware, kind_of
+from tfdist.planning.machine_checks import reinstall_with_xla
+from tfdist.planning.plan import Plan
+
+
+@dataclass
+class Demands:
+    """What a step asks of its device. Each field names who asks: 'layer "lookup"', or 'x'."""
+
+    text: str | None = None
+    ragged: str | None = None
+    dynamic_shape: str | None = None
+    varying_batches: str | None = None
+    float16: str | None = None
+    eager: str | None = None
+    forced_xla: str | None = None
+    # The ops that XLA has no kernel for, by who uses them.
+    uncompilable: dict[str, list[str]] = field(default_factory=dict)
+
+
+def check_step(demands: Demands, plan: Plan, hardware: Hardware) -> list[Finding]:
+    on_tpu, on_jax = kind_of(plan.devices[0]) == "TPU", plan.backend == "jax"
+    if on_jax:
+        elsewhere = f'Or use TensorFlow: {RESTART} `tfdist.setup(backend="tensorflow")`.'
+        findings = list(_non_numeric(demands, "JAX", elsewhere))
+        return findings + (list(_slow_on_tpu(demands)) if on_tpu else [])
+    if on_tpu:
+        elsewhere = 'Or train on the CPU, with strategy="single".'
+        findings = list(_non_numeric(demands, "A TPU", elsewhere))
+        # Text and ragged tensors bring such ops along, and one fix cures both.
+        return (findings or list(_uncompilable(demands, elsewhere))) + list(_slow_on_tpu(demands))
+    if demands.forced_xla and not hardware.xla_linked:
+        return [forced_xla(demands.forced_xla, hardware)]
+    return []
+
+
+def forced_xla(culprit: str, hardware: Hardware) -> Finding:
+    cause = (
+        f"{_capital(culprit)} makes Keras use XLA whatever jit_compile says, and this build of "
+        f"TensorFlow does not link XLA for {hardware.first_device}. Grouped and channels_first "
+        "convolutions, a float16 mean and slice_update do that."
+    )
+    if hardware.reached == "TPU":
+        fix = 'Run on the TPU: pass strategy="auto", and do not use run_eagerly.'
+    else:
+        fix = f"Replace that layer, or change the build: {reinstall_with_xla(hardware)}"
+    return Finding("layer-needs-xla", "error", cause, fix)
+
+
+def _non_numeric(demands: Demands, device: str, elsewhere: str) -> Iterator[Finding]:
+    if demands.text:
+        cause = f"{device} cannot hold text, which {demands.text} uses."
+        fix = "Apply the lookup or vectorization to the data first, and give the model the ids."
+        yield Finding("text-tensor", "error", cause, f"{fix} {elsewhere}")
+    if demands.ragged:
+        cause = f"{device} cannot hold ragged or sparse tensors, which {demands.ragged} uses."
+        fix = (
+            "Make them dense, as with `ragged.to_tensor(shape=[None, 128])`, and mask the padding."
+        )
+        yield Finding("ragged-tensor", "error", cause, f"{fix} {elsewhere}")
+
+
+def _uncompilable(demands: Demands, elsewhere: str) -> Iterator[Finding]:
+    if demands.eager:
+        cause = f"A TPU runs only compiled steps, but {demands.eager}."
+        fix = "Compile with `run_eagerly=False`, and call `tf.config.run_functions_eagerly(False)`."
+        yield Finding("tpu-eager", "error", cause, f"{fix} {elsewhere}")
+    for culprit, ops in demands.uncompilable.items():
+        cause = f"{_capital(culprit)} uses {', '.join(ops)}, which XLA cannot compile for a TPU."
+        fix = "Move that work into the input pipeline, as in `dataset.map(...)`."
+        yield Finding("tpu-uncompilable-op", "error", cause, f"{fix} {elsewhere}")
+    if demands.dynamic_shape:
+        cause = (
+            f"The shape that {demands.dynamic_shape} returns depends on the data's values, but a "
+            "TPU needs every shape before it runs."
+        )
+        fix = "Keep the shape and zero what is not wanted, with `keras.ops.where(mask, x, 0)`."
+        yield Finding("tpu-dynamic-shape", "error", cause, f"{fix} {elsewhere}")
+
+
+def _slow_on_tpu(demands: Demands) -> Iterator[Finding]:
+    if demands.varying_batches:
+        yield varying_shapes(f"{demands.varying_batches} may change its shape from batch to batch")
+    if demands.float16:
+        cause = f"{_capital(demands.float16)} computes in float16, which a TPU can only emulate."
+        fix = 'Call `keras.config.set_dtype_policy("mixed_bfloat16")` before building the model.'
+        yield Finding("tpu-float16", "warning", cause, fix)
+
+
+def varying_shapes(evidence: str) -> Finding:
+    cause = f"{evidence}, and each shape is compiled anew."
+    fix = "Pad to one length or a few, as in `dataset.padded_batch(64, padded_shapes=...)`."
+    return Finding("varying-shapes", "warning", cause, fix)
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,69 @@
+"""The checks of a model and its data, with errors and warnings turned into findings."""
+
+from __future__ import annotations
+
+import random
+import warnings
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfdist.data.batch import Batch
+from tfdist.data.sources import open_source
+from tfdist.errors import Finding, TfdistError, TfdistWarning, findings_of
+from tfdist.model.inputs import symbolic
+from tfdist.model.reading import reading_for
+from tfdist.training import arguments
+from tfdist.training.call import Call
+from tfdist.training.fitting import prepare_fit
+
+
+def check_call(given: SimpleNamespace) -> list[Finding]:
+    """`given` has every argument of `tfdist.fit`."""
+    findings: list[Finding] = []
+    python_seed = random.getstate()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            if isinstance(given.validation_data, Iterator):
+                given.validation_data = None
+                findings.append(_unread("validation_data"))
+            if given.x is None or isinstance(given.x, Iterator):
+                findings += [] if given.x is None else [_unread("x")]
+                findings += _check_model_alone(given)
+            else:
+                prepare_fit(given)
+        except TfdistError as error:
+            findings += findings_of(error)
+        finally:
+            random.setstate(python_seed)  # a later `fit` must shuffle as it would have
+    ours = [each.message for each in caught if isinstance(each.message, TfdistWarning)]
+    return findings + [finding for warning in ours for finding in findings_of(warning)]
+
+
+def _check_model_alone(given: SimpleNamespace) -> list[Finding]:
+    model = given.model
+    arguments.check_model(model, "fit")
+    call = Call(model, "predict", given.strategy, None, 0, given.micro_batch_size)
+    inputs = symbolic(model, "input")
+    tensors = keras.tree.flatten(inputs)
+    if inputs is None or any(None in tensor.shape[1:] or tensor.sparse for tensor in tensors):
+        cause = "The model's layers were not checked, because it declares no dense input shapes."
+        return [Finding("not-checked", "info", cause, "Pass a few rows: `check(model, x, y)`.")]
+    reading = reading_for(model, "predict")
+    example = Batch(keras.tree.map_structure(_made_up, inputs))
+    call.runner("predict", open_source(example, reading), reading)
+    return []
+
+
+def _made_up(tensor: Any) -> np.ndarray:
+    shape = (tensor.shape[0] or 8, *tensor.shape[1:])
+    return np.full(shape, "") if tensor.dtype == "string" else np.zeros(shape, tensor.dtype)
+
+
+def _unread(name: str) -> Finding:
+    cause = f"{name} was not checked, because reading a generator would use up a batch."
+    return Finding("not-checked", "info", cause, "Pass one of its batches, as arrays.")
