@@ -1,9 +1,11 @@
 """Small models and data that many tests share."""
 
+import json
 import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -83,3 +85,19 @@ def run_python(code, **environment):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def notebook_cells(name):
+    """The code of a notebook in examples/, without the cell that installs tfdist."""
+    notebook = json.loads((Path(__file__).parents[1] / "examples" / name).read_bytes())
+    sources = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    return [source for source in sources if "%pip" not in source]
+
+
+def run_notebook(name, cpu_devices, folder, **environment):
+    """Run every cell twice over, on logical devices, and require a useful saved model."""
+    rehearse = f"import os, tfdist; os.chdir({str(folder)!r}); tfdist.setup({cpu_devices})"
+    printed = run_python("\n".join([rehearse, *notebook_cells(name) * 2]), **environment)
+    assert float(printed.split("Concordance:")[-1].split()[0]) > 0.6
+    assert (folder / "deephit.keras").exists()
+    return printed

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import run_python
+from tests.support import notebook_cells, run_python
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -15,3 +15,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 def test_the_example_that_opens_a_page_runs(page, expected):
     text = (DOCS / page).read_text(encoding="utf-8")
     assert expected in run_python(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
+
+
+def test_the_two_notebooks_have_the_same_code():
+    cells = notebook_cells("deephit_kaggle_tpu.ipynb")
+    assert len(cells) > 3 and cells == notebook_cells("deephit_kaggle_t4x2.ipynb")

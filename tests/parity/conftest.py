@@ -14,10 +14,9 @@ ENGINES = {
     "tpu-3": lambda patch: Engine(rehearsal.tensorflow_tpu(patch, 3), 3, holds_text=False),
     "jax-single": lambda _: Engine("single", 1, holds_text=False),
     "jax-mirrored-3": lambda patch: Engine(rehearsal.jax_mirrored(patch, 3), 3, holds_text=False),
-    "jax-mirrored-8": lambda _: Engine("mirrored", 8, holds_text=False),
     "jax-tpu-8": lambda patch: Engine(rehearsal.jax_tpu(patch), 8, holds_text=False),
 }
-USUAL = ["single", "mirrored-2", "mirrored-3"]  # the TPU's rehearsal takes as long again
+USUAL = ["single", "mirrored-2", "mirrored-3"]  # the TPU's rehearsal is slow, and left to CI
 if not ON_TENSORFLOW:
     USUAL = [name for name in ENGINES if name.startswith("jax-")]
 

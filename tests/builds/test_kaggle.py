@@ -1,0 +1,78 @@
+"""With the software of Kaggle's TPU image: tensorflow-cpu 2.20, Keras 3.13 and JAX 0.7."""
+
+import os
+
+import pytest
+
+import tfdist
+from tests import machines
+from tests.support import mlp, regression, run_notebook, run_python
+
+
+@pytest.fixture
+def on_a_tpu(tmp_path):
+    """Runs code in a process that finds a TPU's files, and the record of libtpu with no library."""
+    machines.add_tpu(tmp_path, [machines.V3] * 4)
+    machines.install(tmp_path / "site", "libtpu", "0.0.23")
+    prelude = (
+        "import pathlib, tfdist.hardware.detect\n"
+        f"tfdist.hardware.detect.ROOT = pathlib.Path({str(tmp_path)!r})\n"
+    )
+    path = os.pathsep.join([str(tmp_path / "site"), os.getcwd()])
+    return lambda code: run_python(prelude + code, PYTHONPATH=path, KERAS_BACKEND="")
+
+
+def test_setup_before_keras_picks_the_backend_that_reaches_the_tpu(on_a_tpu):
+    assert on_a_tpu("tfdist.setup()\nimport keras\nprint(keras.backend.backend())") == "jax\n"
+
+
+def test_with_keras_already_loaded_fit_gives_the_exact_fix(on_a_tpu):
+    printed = on_a_tpu(
+        "from tests.support import mlp, regression\n"
+        "tfdist.setup()\n"
+        "try: tfdist.fit(mlp(), *regression())\n"
+        "except tfdist.TfdistError as error: print(error)"
+    )
+    assert "(tensorflow-cpu 2.20.0) cannot reach it" in printed
+    assert 'before importing keras or tensorflow, call `tfdist.setup(backend="jax")`' in printed
+
+
+def test_jax_trains_a_model_that_tensorflow_saved_from_a_tf_dataset(tmp_path):
+    model = mlp(optimizer="adam")
+    model.save(tmp_path / "model.keras")
+    expected = model.fit(*regression(37), batch_size=8, shuffle=False, verbose=0).history["loss"]
+    printed = run_python(
+        f"""
+        import tfdist
+        tfdist.setup(cpu_devices=3, backend="jax")
+        import keras, tensorflow as tf
+        from tests.support import regression
+        model = keras.saving.load_model({str(tmp_path / "model.keras")!r})
+        dataset = tf.data.Dataset.from_tensor_slices(regression(37)).batch(8)
+        history = tfdist.fit(model, dataset, verbose=0)
+        print(model.jit_compile, history.plan.xla, history.plan.replicas, *history.history["loss"])
+        """
+    )
+    *facts, loss = printed.split()
+    assert facts == ["False", "True", "3"]
+    assert float(loss) == pytest.approx(expected[0], abs=1e-5)
+
+
+def test_a_legacy_keras_model_is_refused():
+    import tf_keras
+
+    model = tf_keras.Sequential([tf_keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    assert [finding.code for finding in tfdist.check(model).findings] == ["legacy-keras"]
+    with pytest.raises(tfdist.TfdistError, match="TF_USE_LEGACY_KERAS"):
+        tfdist.fit(model, *regression())
+
+
+def test_the_t4_notebook_runs_on_two_logical_devices(tmp_path):
+    printed = run_notebook("deephit_kaggle_t4x2.ipynb", 2, tmp_path, KERAS_BACKEND="")
+    assert printed.count("tfdist: mirrored on CPU:0, CPU:1 (tensorflow") >= 2
+
+
+def test_the_tpu_notebook_runs_on_eight_host_devices(tmp_path):
+    printed = run_notebook("deephit_kaggle_tpu.ipynb", 8, tmp_path, KERAS_BACKEND="jax")
+    assert printed.count("tfdist: mirrored on CPU:0 to CPU:7 (jax") >= 2
