@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import statistics
 import tempfile
+import timeit
 from pathlib import Path
 
 from absl import app, flags
@@ -12,27 +14,20 @@ import tfdist
 
 _ROUNDS = flags.DEFINE_integer("rounds", 9, "Turns for each contender.", lower_bound=1)
 _EPOCHS = flags.DEFINE_integer("epochs", 3, "Timed epochs in a turn.", lower_bound=1)
-
-_TUNED = ("keras, 32 steps a call", "keras, 32 steps a call, XLA")
-# Ours, the peers (the fastest one counts), and the ratio to reach.
-_COMPARISONS = [
-    ("tfdist", ("keras",), 10),
-    ("tfdist", _TUNED, 3),
-    ("tfdist, callbacks and progress", ("keras",), 10),
-    ("tfdist, callbacks and progress", _TUNED, 3),
-    ("tfdist, mirrored", ("keras, mirrored",), 10),
-    ("tfdist, tf.data", ("keras, 32 steps a call, tf.data",), None),
-    ("tfdist", ("bare XLA loop",), None),
-]
+_BACKEND = flags.DEFINE_enum("backend", "tensorflow", ["tensorflow", "jax"], "Keras's backend.")
 
 
 def main(_: list[str]) -> None:
-    tfdist.setup(cpu_devices=2)
-    from benchmarks.contenders import make_contenders
-    from benchmarks.workload import STEPS
+    tfdist.setup(cpu_devices=2, backend=_BACKEND.value)
+    from benchmarks.workload import STEPS, make_model
 
+    make_model()  # which starts the devices, as it has by the time anyone calls `fit`
+    first, later = (timeit.timeit(tfdist.check, number=1) for _ in range(2))
+    print(f"The checks of the machine take {first:.3f} s once, and then {later:.3f} s a call.")
+
+    field = importlib.import_module(f"benchmarks.on_{_BACKEND.value}")
     with tempfile.TemporaryDirectory() as folder:
-        contenders = make_contenders(Path(folder))
+        contenders = field.make_contenders(Path(folder))
         times: dict[str, list[float]] = {name: [] for name in contenders}
         for _round in range(_ROUNDS.value):
             for name, contender in contenders.items():
@@ -44,7 +39,7 @@ def main(_: list[str]) -> None:
     for name, seconds in medians.items():
         print(f"{name:<34}{1e3 * seconds:7.3f}")
     print(f"\n{'Contender':<32}{'against':<33}times as fast (range over rounds)")
-    for ours, peers, target in _COMPARISONS:
+    for ours, peers, target in field.COMPARISONS:
         peer = min(peers, key=medians.__getitem__)
         ratios = [theirs / mine for theirs, mine in zip(times[peer], times[ours], strict=True)]
         ratio = statistics.median(ratios)

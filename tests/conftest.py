@@ -5,6 +5,8 @@ import importlib.util
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Otherwise XLA leaves out roundings to half precision, and which ones depends on how it fuses.
+os.environ["XLA_FLAGS"] = "--xla_allow_excess_precision=false"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 import tfdist

@@ -38,38 +38,54 @@ def tensorflow_tpu(patch, cores):
     """The TPU's step, with a CPU collective for its one exchange, and all the rest under XLA."""
     import tensorflow as tf
 
-    from tfdist.engines.tf import tpu_system
-    from tfdist.engines.tf.programs import trace
+    from tfdist.engines.tf import strategies, tpu_step, tpu_system
+    from tfdist.engines.tf.programs import call_program, trace
 
     def all_sum(value, cores):
-        with tf.xla.experimental.jit_scope(compile_ops=False):
-            return tf.raw_ops.CollectiveReduceV2(
-                input=value,
-                group_size=cores,
-                group_key=cores,
-                instance_key=next(_INSTANCE_KEYS),
-                ordering_token=[],
-                merge_op="Add",
-                final_op="Id",
-                timeout_seconds=120,
-            )
+        return tf.raw_ops.CollectiveReduceV2(
+            input=value,
+            group_size=cores,
+            group_key=cores,
+            instance_key=next(_INSTANCE_KEYS),
+            ordering_token=[],
+            merge_op="Add",
+            final_op="Id",
+            timeout_seconds=120,
+        )
 
     def compile_for_core(function, specs):
         # XLA has no collectives between CPU devices, so it compiles the stretches between them.
         def clustered(*arguments):
-            with tf.xla.experimental.jit_scope():
+            with tf.xla.experimental.jit_scope(lambda node: node.op != "CollectiveReduceV2"):
                 return function(*arguments)
 
         return trace(clustered, specs)
 
+    def call_unfused(*arguments):  # an op that TensorFlow has fused would run outside XLA
+        tf.config.optimizer.set_experimental_options({"remapping": False})
+        try:
+            return call_program(*arguments)
+        finally:
+            tf.config.optimizer.set_experimental_options({"remapping": True})
+
+    strategy = _stand_in_strategy(cores)
     show_tpu_to_tensorflow(patch, cores)
-    patch.setattr(tpu_system, "local_strategy", functools.partial(stand_in_strategy, cores))
+    patch.setattr(strategies, "_NAMES", {type(strategy): "tpu", **strategies._NAMES})
+    patch.setattr(tpu_system, "local_strategy", lambda: strategy)
     patch.setattr(tpu_system, "all_sum", all_sum)
     patch.setattr(tpu_system, "compile_for_core", compile_for_core)
+    patch.setattr(tpu_step, "call_program", call_unfused)
     return "tpu"
 
 
-stand_in_strategy = functools.cache(mirrored)
+@functools.cache
+def _stand_in_strategy(cores):
+    import tensorflow as tf
+
+    class StandIn(tf.distribute.MirroredStrategy):
+        pass
+
+    return StandIn([f"CPU:{core}" for core in range(cores)], tf.distribute.ReductionToOneDevice())
 
 
 def any_count(patch, count):

@@ -90,7 +90,7 @@ REFUSALS = [
     (lambda: several_inputs(list), {"y": [Y, Y]}, "model has 2 inputs"),
     (mlp, {"x": changed(FRAME, 35, 1, "n/a")}, "'n/a' in row 35, column \"dose\""),
     (mlp, {"x": changed(X, 35, 1, "n/a").astype(str)}, "'n/a' in row 35, column 1"),
-    (subclassed, {"x": X.astype(str), "y": TARGETS}, "x has the text"),
+    (subclassed, {"x": X.astype(str), "y": TARGETS}, "x has the text|text, which x uses"),
     (mlp, {"y": pd.Series(["yes", "no"] * 20)}, "y has the text 'yes' in row 0"),
     (mlp, {"x": FRAME.assign(age=pd.Timestamp("2020-01-01"))}, "cannot be read as a table"),
     (mlp, {"x": [[1.0], [1.0, 2.0]]}, "pad rows of unequal length"),

@@ -17,7 +17,9 @@ from tests.support import (
     two_targets,
 )
 
-FOUNDING_ERROR = "could not find registered transfer manager for platform Host -- check target linkage"
+FOUNDING_ERROR = (
+    "could not find registered transfer manager for platform Host -- check target linkage"
+)
 X, TARGETS = two_targets(37)
 Y = TARGETS["time-output"]
 QUIET = {"batch_size": 8, "verbose": 0}
@@ -108,7 +110,9 @@ def test_with_a_tpu_the_model_goes_there_and_every_op_has_a_tpu_kernel(traced): 
     ]
     assert len(on_core) == 4
     for op in {node.op for function in on_core for node in function.node_def}:
-        devices = {kernel.device_type for kernel in kernels.get_registered_kernels_for_op(op).kernel}
+        devices = {
+            kernel.device_type for kernel in kernels.get_registered_kernels_for_op(op).kernel
+        }
         assert "XLA_TPU_JIT" in devices, op
 
 

@@ -35,9 +35,13 @@ def test_verify_fails_where_the_model_differs(monkeypatch, capsys):
         ("kaggle-tpu-v3-8", 1, "v3, 4 chips"),
     ],
 )
-def test_doctor_shows_a_machine_on_one_screen(monkeypatch, tmp_path, capsys, name, status, expected):
+def test_doctor_shows_a_machine_on_one_screen(
+    monkeypatch, tmp_path, capsys, name, status, expected
+):
     machines.become(monkeypatch, tmp_path, **machines.MACHINES[name])
-    monkeypatch.setattr(detect.devices_module(keras.backend.backend()), "probe", lambda found: found)
+    monkeypatch.setattr(
+        detect.devices_module(keras.backend.backend()), "probe", lambda found: found
+    )
     assert main(["doctor"]) == status
     screen = capsys.readouterr().out
     assert expected in screen and "Notebook  Kaggle" in screen and "-unreachable]" in screen

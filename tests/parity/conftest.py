@@ -11,7 +11,7 @@ ENGINES = {
     "single": lambda _: Engine("single", 1),
     "mirrored-2": lambda _: Engine(mirrored(2), 2),
     "mirrored-3": lambda _: Engine("mirrored", 3),
-    "tpu-3": lambda patch: Engine(rehearsal.tensorflow_tpu(patch, 3), 3, holds_text=False),
+    "tpu-3": lambda patch: Engine(rehearsal.tensorflow_tpu(patch, 3), 3, False, always_xla=True),
     "jax-single": lambda _: Engine("single", 1, holds_text=False),
     "jax-mirrored-3": lambda patch: Engine(rehearsal.jax_mirrored(patch, 3), 3, holds_text=False),
     "jax-tpu-8": lambda patch: Engine(rehearsal.jax_tpu(patch), 8, holds_text=False),

@@ -12,8 +12,9 @@ from tfdist.survival import DeepHit, DeepHitLoss
 class Penalty(layers.Layer):
     """Adds a mean, a sum and a vector over rows to the loss, and tracks a metric of its own."""
 
-    def __init__(self):
+    def __init__(self, tracks=ON_TENSORFLOW):  # on JAX, Keras cannot update a metric in `call`
         super().__init__()
+        self.tracks = tracks
         self.energy = keras.metrics.Mean(name="energy")
         self.level = keras.metrics.Mean(name="level")
 
@@ -21,8 +22,9 @@ class Penalty(layers.Layer):
         self.add_loss(0.1 * ops.mean(ops.square(x)))
         self.add_loss(0.01 * ops.sum(ops.abs(x)))
         self.add_loss(0.01 * ops.mean(ops.exp(x), axis=1))
-        self.energy.update_state(ops.square(x))
-        self.level.update_state(ops.mean(ops.abs(x)))
+        if self.tracks:
+            self.energy.update_state(ops.square(x))
+            self.level.update_state(ops.mean(ops.abs(x)))
         return x
 
 
@@ -133,7 +135,7 @@ def output_without_loss(**compile_arguments):
     return two_output_model(optimizer, loss=["mse", None], **compile_arguments)
 
 
-def with_policy(policy, optimizer):
+def with_policy(policy, optimizer, **compile_arguments):
     keras.config.set_dtype_policy(policy)
     stack = [keras.Input((FEATURES,)), layers.Dense(8, "tanh"), layers.Dense(1, dtype="float32")]
-    return compiled(keras.Sequential(stack), optimizer, "mse")
+    return compiled(keras.Sequential(stack), optimizer, "mse", **compile_arguments)

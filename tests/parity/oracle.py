@@ -1,7 +1,7 @@
 """Stock `model.fit` on one device, and what counts as equal to it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Engine(NamedTuple):
     strategy: object  # what is passed as `strategy=`
     replicas: int
     holds_text: bool = True
+    always_xla: bool = False  # on TensorFlow
 
 
 class Batches(keras.utils.PyDataset):
@@ -42,6 +43,8 @@ class Case:
     batch_rows: list | None = None
     # For arguments that Keras refuses: the case that says the same in Keras's terms.
     stock: "Case | None" = None
+    # Where Keras itself trains another model under XLA: the oracle for an engine that needs XLA.
+    stock_under_xla: "Case | None" = None
     calls: int = 1
 
     def run(self, fit, permuted=False):
@@ -103,6 +106,8 @@ def assert_parity(case, engine):
         with pytest.raises(tfdist.TfdistError, match=r"cannot hold text.*\[text-tensor\]"):
             case.run(fit)
         return
+    if engine.always_xla and case.stock_under_xla:
+        case = replace(case, stock=case.stock_under_xla)
     found = case.run(fit)
     assert list(found) == list(case.expected)
     distances = {name: _distance(found[name], case.expected[name]) for name in found}

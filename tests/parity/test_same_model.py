@@ -8,7 +8,7 @@ from keras import layers, optimizers
 from tests import rehearsal
 from tests.parity import models
 from tests.parity.oracle import Case, Engine, assert_parity
-from tests.support import mlp, regression, two_output_model, two_targets
+from tests.support import ON_TENSORFLOW, mlp, regression, two_output_model, two_targets
 
 RANDOM = np.random.default_rng(0)
 X, Y = regression(40)  # five batches of 8: four epochs make the contract's 20 steps
@@ -119,12 +119,11 @@ CASES = {
         lambda: optimizers.Adam(0.01, gradient_accumulation_steps=3), UNEVEN
     ),
     "a loss scale that overflows": with_optimizer(
-        lambda: optimizers.LossScaleOptimizer(optimizers.SGD(0.001), 2.0**127, 4), (X, 10 * Y)
+        lambda: optimizers.LossScaleOptimizer(optimizers.SGD(0.001), 2.0**127, 4), (X, Y + 3)
     ),
     # Layers
     "BatchNormalization": Case(batch_norm(), UNEVEN, {"validation_data": (X, Y)}),
     "BatchNormalization with Adam": Case(batch_norm("adam"), UNEVEN),
-    "synchronized BatchNormalization": Case(batch_norm(synchronized=True), UNEVEN),
     "BatchNormalization with a mask": Case(
         lambda: models.tagger("sgd", lambda: [layers.BatchNormalization()]), (TOKENS, TAGS)
     ),
@@ -140,7 +139,13 @@ CASES = {
     "mixed_float16 where only the sum of the gradients overflows": Case(
         lambda: models.with_policy("mixed_float16", "sgd"), (X + 1, Y * 0 + 3)
     ),
-    "mixed_bfloat16": Case(lambda: models.with_policy("mixed_bfloat16", "sgd"), UNEVEN),
+    "mixed_bfloat16": Case(
+        lambda: models.with_policy("mixed_bfloat16", "sgd"),
+        UNEVEN,
+        stock_under_xla=Case(
+            lambda: models.with_policy("mixed_bfloat16", "sgd", jit_compile=True), UNEVEN
+        ),
+    ),
     # With jit_compile=True each device's part is compiled by XLA, as it is by default on GPUs
     "XLA with masks and sparse gradients": Case(
         lambda: models.tagger(jit_compile=True),
@@ -158,6 +163,8 @@ CASES = {
         stock=Case(models.output_without_loss, (X, Y)),
     ),
 }
+if ON_TENSORFLOW:  # on JAX, Keras refuses to build it
+    CASES["synchronized BatchNormalization"] = Case(batch_norm(synchronized=True), UNEVEN)
 
 
 # What a TPU does slowly is warned of; no other warning is expected.

@@ -10,6 +10,8 @@ from tfdist.hardware.description import Hardware, kind_of
 from tfdist.planning.machine_checks import reinstall_with_xla
 from tfdist.planning.plan import Plan
 
+OR_TENSORFLOW = f'Or use TensorFlow. {RESTART} `tfdist.setup(backend="tensorflow")`.'
+
 
 @dataclass
 class Demands:
@@ -29,8 +31,7 @@ class Demands:
 def check_step(demands: Demands, plan: Plan, hardware: Hardware) -> list[Finding]:
     on_tpu, on_jax = kind_of(plan.devices[0]) == "TPU", plan.backend == "jax"
     if on_jax:
-        elsewhere = f'Or use TensorFlow: {RESTART} `tfdist.setup(backend="tensorflow")`.'
-        findings = list(_non_numeric(demands, "JAX", elsewhere))
+        findings = list(_non_numeric(demands, "JAX", OR_TENSORFLOW))
         return findings + (list(_slow_on_tpu(demands)) if on_tpu else [])
     if on_tpu:
         elsewhere = 'Or train on the CPU, with strategy="single".'

@@ -88,6 +88,7 @@ def test_ctrl_c_during_a_run_loses_no_donated_state(monkeypatch):
 
 def test_variables_that_share_a_buffer_can_be_trained():
     def build():
+        keras.utils.set_random_seed(0)
         model = mlp(layers.Dense(8))
         model.layers[1].bias.assign(model.layers[0].bias.value)
         return model
@@ -173,6 +174,11 @@ def test_an_own_step_is_split_too():
 def test_a_step_written_for_tensorflow_is_refused():
     with pytest.raises(tfdist.TfdistError, match=r"written for TensorFlow.*self, state, data"):
         tfdist.fit(of_class(TensorFlowStep), X, Y)
+
+
+def test_a_metric_that_a_layer_updates_is_refused_by_name():
+    with pytest.raises(tfdist.TfdistError, match='updates the metric "energy"'):
+        tfdist.fit(mlp(models.Penalty(tracks=True)), X, Y)
 
 
 @pytest.mark.filterwarnings("error::tfdist.TfdistWarning")

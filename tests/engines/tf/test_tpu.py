@@ -74,6 +74,7 @@ def with_everything():
     return mlp(layers.BatchNormalization(), layers.Dropout(0.1), optimizer=optimizer)
 
 
+@pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
 @pytest.mark.parametrize("scoped", [False, True])
 def test_the_real_strategy_traces_a_static_step_on_replicated_variables(traced, scoped):
     with (tpu_system.local_strategy() if scoped else tf.distribute.get_strategy()).scope():
@@ -81,6 +82,8 @@ def test_the_real_strategy_traces_a_static_step_on_replicated_variables(traced, 
     plan = tfdist.fit(model, X, Y, validation_data=(X[:3], Y[:3]), **QUIET).plan
     assert (plan.strategy, plan.replicas, plan.xla) == ("tpu", 8, True)
     assert len(traced.programs) == 3  # the loop, the last batch, and validation
+    assert "TanhGrad" in {node.op for node in nodes_of(traced.programs[0])}
+    assert sum(node.op == "Sqrt" for node in nodes_of(traced.programs[0])) > 6  # Adam's updates
 
     for program in traced.programs:
         nodes = nodes_of(program)
@@ -98,7 +101,7 @@ def test_the_real_strategy_traces_a_static_step_on_replicated_variables(traced, 
 
 
 def test_a_core_is_sent_only_its_own_rows_of_x(traced):
-    tfdist.predict(mlp(), X[:16], **QUIET)
+    tfdist.predict(mlp(), X[:16], batch_size=16, verbose=0)
     inputs = [node for node in nodes_of(traced.programs[0]) if node.op == "TPUReplicatedInput"]
     floats = [node for node in inputs if node.attr["T"].type == tf.float32]
     assert [tf.TensorShape(n.attr["_output_shapes"].list.shape[0]) for n in floats] == [[2, 5]]
@@ -223,8 +226,9 @@ def test_the_rehearsed_step_runs_under_xla_and_trains_the_same(
     with context.collect_graphs(optimized=True) as graphs:
         found = tfdist.fit(ours, X, Y, epochs=2, **QUIET)
 
-    ran = {node.op for graph in graphs[-1:] for node in graph.node}
-    assert ran & {"_XlaRun", "XlaLaunch"}
+    ops = [{node.op for node in graph.node} for graph in graphs]
+    steps = [each for each in ops if "_XlaRun" in each]
+    assert len(steps) == 2 and not set.union(*steps) & {"MatMul", "_FusedMatMul"}
     assert found.plan.strategy == "tpu"
     assert_same_logs(found.history, expected.history)
     assert_same_weights(ours, stock)

@@ -15,10 +15,11 @@ from jax.extend.core import Literal, jaxprs_in_params
 from tfdist.data.batch import Batch
 from tfdist.data.limits import Limit
 from tfdist.engines.jax.programs import state_variables, stateless_step
-from tfdist.errors import RESTART, CheckError, Finding
+from tfdist.errors import CheckError, Finding
 from tfdist.model.calls import Mode, build_optimizer, call_model, has_own_step
 from tfdist.model.outputs import checked_loss
 from tfdist.model.refusal import DATA_ERRORS, refusal
+from tfdist.planning.step_checks import OR_TENSORFLOW
 
 # Primitives that hand the values of their first input on unchanged.
 _CARRIERS = {"convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy"}
@@ -36,15 +37,19 @@ def survey_step(
     """`placed` is the example on the device. Creates variables, and changes none."""
     _require_stateless_step(model, mode)
 
+    scope = keras.StatelessScope(collect_losses=True)
+
     def score(batch: Batch) -> None:
         outputs = call_model(model, batch.x, mode == "train")
+        if not has_own_step(model, mode):
+            _refuse_updated_metrics(model, scope)
         if mode != "predict":
             checked_loss(model, batch, outputs, mode == "train", prefix)
             model.compute_metrics(batch.x, batch.y, outputs, sample_weight=batch.weights)
 
     def build() -> Any:
         # The scope gives new variables their values as it ends, which must be outside the trace.
-        with keras.StatelessScope(collect_losses=True), keras.SymbolicScope():
+        with scope, keras.SymbolicScope():
             return score(placed) if eager else jax.make_jaxpr(score)(placed)
 
     try:
@@ -73,9 +78,18 @@ def _require_stateless_step(model: keras.Model, mode: Mode) -> None:
         )
         fix = (
             f"Write it as `{mode}_step(self, state, data)`, or override compute_loss instead. "
-            f'Or use TensorFlow: {RESTART} `tfdist.setup(backend="tensorflow")`.'
+            f"{OR_TENSORFLOW}"
         )
         raise CheckError(Finding("step-needs-tensorflow", "error", cause, fix)) from None
+
+
+def _refuse_updated_metrics(model: keras.Model, scope: keras.StatelessScope) -> None:
+    """Keras's steps for JAX do not hand the metrics' state to the forward pass."""
+    for metric in model.metrics:
+        if any(scope.get_current_value(variable) is not None for variable in metric.variables):
+            cause = f'A layer updates the metric "{metric.name}" in `call`, which fails on JAX.'
+            fix = f"Return the value, and update the metric in compute_metrics. {OR_TENSORFLOW}"
+            raise CheckError(Finding("step-needs-tensorflow", "error", cause, fix))
 
 
 def _trace_own_step(model: keras.Model, mode: Mode, batch: Batch, eager: bool) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,7 @@ from tfdist.model.batch_norm import batch_norm_layers
 from tfdist.model.calls import Mode, build_optimizer, has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
 from tfdist.model.forward import PureModel, new_spare_seed
-from tfdist.model.internals import all_layers
+from tfdist.model.internals import all_layers, as_if_unscoped
 from tfdist.model.splitting import (
     SplitRules,
     evident_obstacle,
@@ -136,7 +137,7 @@ class TensorFlowEngine:
             build_in_scope(model, mode, example, specs)
         demands = evident_demands(model, source)
         wanted = demands if self._on_tpu or not self._hardware.xla_linked else None
-        with outside_any_scope():
+        with self._unscoped():
             survey = survey_step(model, mode, example, specs, prefix, bool(self._strategy), wanted)
         act_on(check_step(demands, self._plan, self._hardware))
         if mode == "train" and not has_own_step(model, mode):
@@ -177,7 +178,7 @@ class TensorFlowEngine:
         # The trial runs on the host, and Python code would take its rows for real ones.
         host_can_run = self._hardware.xla_linked or not demands.forced_xla
         if host_can_run and not survey.calls_python:
-            with outside_any_scope():
+            with self._unscoped():
                 rules = find_split_rules(pure, example, mode == "train", not survey.uses_tf_random)
         return SplitStep(
             mode=mode,
@@ -186,6 +187,13 @@ class TensorFlowEngine:
             spare_seed=spare_seed,
             gradient_dtypes=survey.gradient_dtypes,
         )
+
+    @contextmanager
+    def _unscoped(self) -> Iterator[None]:
+        with outside_any_scope(), ExitStack() as stack:
+            if self._on_tpu:  # whose variables are read through a packed one that Keras never sees
+                stack.enter_context(as_if_unscoped(self._model, tf.distribute.get_strategy()))
+            yield
 
     def _tune(self, traits: StepTraits) -> Plan:
         return tune_plan(self._plan, traits, self._hardware)

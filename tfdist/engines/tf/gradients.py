@@ -40,8 +40,7 @@ def sum_gradients(
 
         def flatten(replica: int, indices: list[int] = indices) -> tf.Tensor:
             gradients = [per_replica[replica][index] for index in indices]
-            if device and is_cpu(device):
-                gradients = list(map(_unrounded, gradients))
+            gradients = [_unrounded(gradient, _left_unrounded(device)) for gradient in gradients]
             return tf.concat([tf.reshape(gradient, [-1]) for gradient in gradients], axis=0)
 
         sizes = [shapes[index].num_elements() for index in indices]
@@ -67,13 +66,19 @@ def add_gradients(gradients: Sequence[Any]) -> Any:
     )
 
 
-def _unrounded(gradient: tf.Tensor) -> tf.Tensor:
-    """A float16 gradient with its sum over rows left in float32.
+def _left_unrounded(home: str | None) -> tuple[tf.DType, ...]:
+    """The dtypes that the device adds up in float32 anyway. A GPU would lose its tensor cores."""
+    if home is None:  # a TPU
+        return tf.float16, tf.bfloat16
+    return (tf.float16,) if is_cpu(home) else ()
 
-    One device rounds that sum once; replicas would each round their part. A CPU adds in float32
-    anyway, so this is free there. A GPU would lose its tensor cores, and rounds each part.
+
+def _unrounded(gradient: tf.Tensor, dtypes: Sequence[tf.DType]) -> tf.Tensor:
+    """A gradient of one of these dtypes, with its sum over rows left in float32.
+
+    One device rounds that sum once; replicas would each round their part.
     """
-    if gradient.op.type != "Cast" or gradient.op.inputs[0].dtype != tf.float16:
+    if gradient.op.type != "Cast" or gradient.op.inputs[0].dtype not in dtypes:
         return gradient
     op = gradient.op.inputs[0].op
     while op.type == "Reshape":  # the caller flattens anyway

@@ -110,10 +110,11 @@ def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant)
         return trace(flat_step, specs, xla=variant.xla in ("loop", "step"))
 
     def loop(order: Any, start: Any, stop: Any, halt_on_nan: Any, *table: Any) -> Any:
+        def logged_step(*arrays: Any) -> Any:  # no lambda: TPUStrategy names a scope after it
+            return present(flat_step(*arrays))
+
         # Traced ahead of the loop, whose state must start with logs of the right form.
-        one_step = trace(
-            lambda *arrays: present(flat_step(*arrays)), specs, xla=variant.xla == "step"
-        )
+        one_step = trace(logged_step, specs, xla=variant.xla == "step")
         log_specs = tf.nest.map_structure(_spec_of, one_step.structured_outputs)
 
         def unfinished(position: Any, logs: Any) -> Any:
