@@ -74,7 +74,7 @@ def with_float16_mean():
 
 def with_slice_update():
     def update(x):
-        return keras.ops.slice_update(x, [0, 0], keras.ops.zeros((1, 1)))
+        return keras.ops.stop_gradient(keras.ops.slice_update(x, [0, 0], keras.ops.zeros((1, 1))))
 
     return mlp(layers.Lambda(update, output_shape=(8,), name="culprit"))
 

@@ -59,6 +59,11 @@ def test_each_device_works_on_its_share_of_even_and_uneven_batches(programs, row
     assert {len(variable.value.devices()) for variable in model.variables} == {1}
 
 
+def test_convolutions_on_a_cpu_stay_out_of_the_loop(programs):
+    tfdist.fit(models.convolutional(), np.ones((16, 6, 6, 2)), Y[:16], strategy="single", **QUIET)
+    assert [" while(" in program.as_text() for program in programs] == [False]
+
+
 def test_a_model_that_was_saved_with_jit_compile_off_is_compiled(tmp_path):
     mlp(jit_compile=False).save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")

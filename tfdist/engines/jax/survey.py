@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import keras
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
 from tfdist.data.batch import Batch
 from tfdist.data.limits import Limit
@@ -103,8 +103,9 @@ def _trace_own_step(model: keras.Model, mode: Mode, batch: Batch, eager: bool) -
 def _all_equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _all_equations(inner)
+        for parameter in jax.tree.leaves(equation.params):
+            if hasattr(parameter, "eqns"):
+                yield from _all_equations(parameter)
 
 
 def _limits(jaxpr: Any, batch: Batch) -> list[Limit]:

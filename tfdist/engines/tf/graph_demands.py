@@ -50,7 +50,7 @@ def find_demands(graph: tf.Graph, watched: LayerSpans, demands: Demands) -> None
         span = owners.get(position)
         culprit = span.culprit if span else "the loss, a metric or the model's own step"
         for node in _with_called_nodes(op.node_def, library):
-            if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
+            if _forces_xla(node):
                 demands.forced_xla = demands.forced_xla or culprit
             if node.op not in library and not _has_xla_kernel(node.op):
                 ops = demands.uncompilable.setdefault(culprit, [])
@@ -67,6 +67,11 @@ def _with_called_nodes(node: Any, library: Mapping[str, Any]) -> Iterator[Any]:
     for name in [node.op, *(function.name for function in functions)]:
         for inner in library[name].node_def if name in library else ():
             yield from _with_called_nodes(inner, library)
+
+
+def _forces_xla(node: Any) -> bool:
+    jitted = "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
+    return bool(jitted or node.op.startswith("Xla"))  # such an op has no other kernel
 
 
 @functools.cache
