@@ -52,10 +52,9 @@ def test_doctor_reports_a_backend_that_does_not_load():
     printed = run_python(
         """
         import sys
-        sys.modules["jax"] = None
+        sys.modules["jax"] = type(sys)("jax")  # there, but with nothing in it
         from tfdist.cli import main
         assert main(["doctor", "--backend", "jax"]) == 1
         """
     )
-    assert "[no-backend]" in printed or "[backend-broken]" in printed
-    assert "Fix: Run `pip install" in printed
+    assert "[backend-broken]" in printed and "pip install --force-reinstall jax" in printed

@@ -115,6 +115,11 @@ def test_the_tensorflow_that_was_installed_last_owns_the_files(tmp_path, order):
     assert find_builds((str(tmp_path),)).tensorflows == (builds[1][0], builds[0][0])
 
 
+def test_a_tensorflow_under_an_unknown_name_still_counts(tmp_path):
+    machines.write(tmp_path / "tensorflow/__init__.py")
+    assert find_builds((str(tmp_path),)).backends == ("tensorflow",)
+
+
 def test_a_tensorflow_further_down_the_path_is_not_installed_over(tmp_path):
     install(tmp_path / "venv", "tensorflow-cpu", "2.20.0", 10)
     install(tmp_path / "system", "tensorflow", "2.22.0", 20)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import functools
 from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from tfdist.hardware.description import Builds
@@ -47,6 +48,8 @@ def find_builds(path: tuple[str, ...]) -> Builds:
         first = next(folder for folder in map(Path, path) if folder in folders.values())
         tensorflows = [name for name in tensorflows if folders[name] == first]
         tensorflows.sort(key=lambda name: not _owns_library(found[name]))
+    elif not tensorflows and getattr(PathFinder.find_spec("tensorflow", path), "origin", None):
+        tensorflows = ["tensorflow"]  # a vendor's build, under a name of its own
     versions = tuple((name, distribution.version) for name, distribution in found.items())
     return Builds(versions, tuple(tensorflows))
 
