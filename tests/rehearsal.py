@@ -55,8 +55,9 @@ def tensorflow_tpu(patch, cores):
 
     def compile_for_core(function, specs):
         # XLA has no collectives between CPU devices, so it compiles the stretches between them.
+        # Its code for CPUs can lose the gradient of a Max that it fuses; see docs/same-model.md.
         def clustered(*arguments):
-            with tf.xla.experimental.jit_scope(lambda node: node.op != "CollectiveReduceV2"):
+            with tf.xla.experimental.jit_scope(lambda n: n.op not in ("CollectiveReduceV2", "Max")):
                 return function(*arguments)
 
         return trace(clustered, specs)

@@ -105,6 +105,14 @@ def convolutional():
     return compiled(keras.Sequential(stack), "sgd", "mse")
 
 
+def max_pooled():
+    """Without XLA, which on a CPU makes stock Keras lose this gradient."""
+    stack = [keras.Input((16, 3)), layers.Dense(3), layers.LayerNormalization()]
+    model = keras.Sequential([*stack, layers.GlobalMaxPooling1D(), layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=False)
+    return model
+
+
 def frozen():
     frozen_layers = [layers.BatchNormalization(trainable=False), layers.Dense(4, trainable=False)]
     return mlp(*frozen_layers, optimizer=keras.optimizers.AdamW(0.01, weight_decay=0.1))

@@ -128,6 +128,7 @@ CASES = {
         lambda: models.tagger("sgd", lambda: [layers.BatchNormalization()]), (TOKENS, TAGS)
     ),
     "BatchNormalization of images": Case(models.convolutional, (IMAGES, UNEVEN[1])),
+    "global max pooling": Case(models.max_pooled, (IMAGES.reshape(37, 24, 3)[:, :16], UNEVEN[1])),
     "a layer that rewrites its weights": Case(
         lambda: mlp(layers.SpectralNormalization(layers.Dense(4))), (X, Y)
     ),

@@ -36,6 +36,7 @@ def check_limits(batch: Batch, limits: Sequence[Limit], prefix: str, whole: bool
                 f"{count}. Use ids below that, or raise input_dim."
                 if kind == "ids"
                 else f"{prefix}{name} has {found}, but the model tells {count} classes apart. "
-                f"Number the classes from 0 to {count - 1}, or widen the last layer."
+                f"Number the classes from 0 to {count - 1}, or widen the last layer. If it marks "
+                f"what to skip, give the loss ignore_class={values[index]}."
             )
     return batch

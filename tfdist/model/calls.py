@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from collections.abc import Collection
 from typing import Any, Literal
 
 import keras
@@ -26,8 +27,9 @@ def has_own_step(model: keras.Model, mode: Mode) -> bool:
     return overrides(model, f"{mode}_step")
 
 
-def jit_obstacle(model: keras.Model) -> str | None:
-    unable = (layer for layer in all_layers(model) if not layer.supports_jit)
+def jit_obstacle(model: keras.Model, able: Collection[type] = ()) -> str | None:
+    """Layers of the `able` types compile on this backend, whatever they say."""
+    unable = (each for each in all_layers(model) if not (each.supports_jit or type(each) in able))
     return next((f'"{layer.name}" has supports_jit=False' for layer in unable), None)
 
 

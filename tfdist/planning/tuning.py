@@ -17,6 +17,7 @@ class StepTraits:
     split_obstacle: str | None = None
     xla_obstacle: str | None = None
     convolutions: bool = False
+    extremes: bool = False
     half_precision: bool = False
     batch_statistics: bool = False
     checks_data: bool = False
@@ -77,6 +78,8 @@ def _choose_xla(plan: Plan, traits: StepTraits, hardware: Hardware) -> tuple[boo
         return False, "on a CPU, XLA repays its compilation only in training"
     if traits.convolutions:
         return False, "XLA slows convolutions on a CPU"
+    if traits.extremes:
+        return False, "on a CPU, XLA can lose the gradient of a max or a min"
     if traits.checks_data:
         return False, "XLA would skip the step's checks of ids, labels or assertions"
     if traits.half_precision:

@@ -70,6 +70,59 @@ def test_a_model_that_was_saved_with_jit_compile_off_is_compiled(tmp_path):
     assert tfdist.fit(model, X, Y, **QUIET).plan.xla and not model.jit_compile
 
 
+@pytest.mark.parametrize(
+    ("middle", "unfused"),
+    [
+        (keras.ops.softmax, False),
+        (lambda x: x - keras.ops.logsumexp(x, axis=1, keepdims=True), False),
+        (lambda x: x - keras.ops.min(x, axis=1, keepdims=True), True),
+    ],
+)
+def test_only_a_gradient_through_an_extreme_costs_fusion(monkeypatch, middle, unfused):
+    options, compile_ = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda *given: options.extend(given[1:]) or compile_(*given)
+    )
+    model = mlp(layers.Lambda(middle), outputs=3, loss="sparse_categorical_crossentropy")
+    tfdist.fit(model, X[:32], np.arange(32) % 3, strategy="single", **QUIET)
+    assert list(map(bool, options)) == [unfused]
+
+
+def test_image_augmentation_is_compiled_and_split():
+    def build():
+        keras.utils.set_random_seed(0)
+        stack = [layers.RandomRotation(0.1), layers.RandomZoom(0.1), layers.RandomShear(0.1, 0.1)]
+        stack += [layers.RandomTranslation(0.1, 0.1), layers.RandomPerspective(scale=0.1)]
+        stack += [layers.Flatten(), layers.Dense(1)]
+        return models.compiled(keras.Sequential([keras.Input((6, 6, 1)), *stack]), "sgd", "mse")
+
+    images = np.random.default_rng(0).random((16, 6, 6, 1), "float32")
+    stock, ours = build(), build()
+    stock.fit(images, Y[:16], **QUIET)
+    plan = tfdist.fit(ours, images, Y[:16], strategy="mirrored", **QUIET).plan
+    assert plan.xla and plan.replicas == 8
+    assert_same_weights(ours, stock)
+
+
+def test_a_callback_that_freezes_a_layer_must_compile_again():
+    def fit(compiles):
+        def freeze(*_):
+            model.layers[1].trainable = False
+            if compiles:
+                model.compile("sgd", "mse")
+
+        model = mlp(layers.Dense(8), layers.Dense(8))
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=freeze)]
+        validation = {"validation_data": (X, Y), "validation_freq": 2}
+        history = tfdist.fit(model, X, Y, epochs=2, callbacks=callbacks, **validation, **QUIET)
+        return history.history["val_loss"], model.evaluate(X, Y, verbose=0)
+
+    with pytest.raises(tfdist.TfdistError, match=r"`trainable` was changed.*model\.compile"):
+        fit(compiles=False)
+    logged, actual = fit(compiles=True)
+    assert logged == [pytest.approx(actual, abs=1e-5)]
+
+
 def test_ctrl_c_during_a_run_loses_no_donated_state(monkeypatch):
     def interrupted(*arguments):
         program = find(*arguments)

@@ -85,6 +85,15 @@ def test_varying_lengths_compile_a_bounded_number_of_programs(compiled, strategy
     ]
 
 
+def test_a_max_keeps_xla_off_on_a_cpu_only_if_a_gradient_passes_through_it():
+    def plan(peak):
+        model = mlp(layers.Lambda(lambda x: x - peak(tf.reduce_max(x, 1, keepdims=True))))
+        return tfdist.fit(model, X, Y, strategy="single", **QUIET).plan
+
+    assert "gradient of a max" in plan(tf.identity).reason
+    assert plan(tf.stop_gradient).xla
+
+
 def test_convolutions_on_a_cpu_get_xla_only_on_request_and_never_in_a_loop(compiled):
     images, model = np.ones((16, 6, 6, 2), "float32"), convolutional()
     plan = tfdist.fit(model, images, Y[:16], strategy="single", **QUIET).plan

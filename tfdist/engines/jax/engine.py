@@ -25,6 +25,15 @@ from tfdist.planning.step_checks import check_step
 from tfdist.planning.strategy import choose_strategy
 from tfdist.planning.tuning import StepTraits, tune_plan, unsplit_warning
 
+# Keras marks these supports_jit=False for TensorFlow's sake. RandomCrop's mark holds on JAX too.
+_AUGMENTATIONS = {
+    keras.layers.RandomPerspective,
+    keras.layers.RandomRotation,
+    keras.layers.RandomShear,
+    keras.layers.RandomTranslation,
+    keras.layers.RandomZoom,
+}
+
 
 @dataclass
 class _Prepared:
@@ -46,7 +55,9 @@ class JaxEngine:
                 "the whole model to each device. Remove it, or train with `model.fit`."
             )
         self._model, self._hardware = model, hardware
-        self._eager = "the model runs eagerly" if model.run_eagerly else jit_obstacle(model)
+        self._eager = (
+            "the model runs eagerly" if model.run_eagerly else jit_obstacle(model, _AUGMENTATIONS)
+        )
         traits = StepTraits(
             jit_compile=bool(model.jit_compile),
             split_obstacle=self._eager,

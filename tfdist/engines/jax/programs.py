@@ -11,8 +11,13 @@ import jax.numpy as jnp
 import keras
 
 from tfdist.data.batch import Batch, Block
+from tfdist.engines.jax.equations import compares_with_extreme
 from tfdist.engines.jax.mesh import Mesh
 from tfdist.model.calls import Mode
+
+# On a CPU, XLA fuses a value's arithmetic into each of its readers, and may round each copy
+# differently. The gradient of a max then finds no element that equals the max, and is lost.
+_UNFUSED = {"xla_disable_hlo_passes": "fusion"}
 
 
 def state_variables(model: keras.Model, mode: Mode) -> list[list[keras.Variable]]:
@@ -52,6 +57,8 @@ class Programs:
         options: Any = {"donate_argnums": 0, "out_shardings": (mesh.everywhere, None, None)}
         self._lone, self._loop = jax.jit(lone, **options), jax.jit(loop, **options)
         self._compiled: dict[Any, Any] = {}
+        platform = next(iter(mesh.everywhere.device_set)).platform
+        self._trains_on_cpu = mode == "train" and platform == "cpu"
 
     def __len__(self) -> int:
         return len(self._compiled)
@@ -62,8 +69,9 @@ class Programs:
         layout = (nesting, *((array.shape, array.dtype, array.sharding) for array in arrays))
         if layout not in self._compiled:
             function = self._lone if block.order is None else self._loop
-            lowered = function.lower(values, block.table, block.order, bounds)
-            self._compiled[layout] = lowered.compile()
+            traced = function.trace(values, block.table, block.order, bounds)
+            unfused = self._trains_on_cpu and compares_with_extreme(traced.jaxpr)
+            self._compiled[layout] = traced.lower().compile(_UNFUSED if unfused else None)
         return self._compiled[layout]
 
 

@@ -14,7 +14,8 @@ from tfdist.data.limits import Limit
 from tfdist.engines.interrupts import uninterrupted
 from tfdist.engines.jax.mesh import Replicated
 from tfdist.engines.jax.programs import Programs, state_variables, stateless_step
-from tfdist.model.calls import Mode
+from tfdist.errors import InputError
+from tfdist.model.calls import Mode, same_objects
 from tfdist.planning.plan import Plan
 
 
@@ -34,6 +35,7 @@ class JaxStep:
         self.plan, self.loops, self.limits = plan, loops, limits
         self._model, self._mode, self._state, self._programs = model, mode, state, programs
         self._variables = [v for group in state_variables(model, mode) for v in group]
+        self._trainable = model.trainable_variables
         self._values: list[Any] | None = None
 
     @property
@@ -45,6 +47,7 @@ class JaxStep:
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
         if self._values is None:
+            self._require_same_trainable()
             self._values = self._state.take(self._variables)
         if self._programs is None:
             table = block.table
@@ -62,3 +65,11 @@ class JaxStep:
             if self._values is not None:
                 self._state.give_back(self._variables, self._values)
             self._values = None
+
+    def _require_same_trainable(self) -> None:
+        """Keras's steps take the variables by position, with the trainable ones first."""
+        if not same_objects(self._trainable, self._model.trainable_variables):
+            raise InputError(
+                "A layer's `trainable` was changed during training, which JAX cannot follow. "
+                "Call `model.compile` after the change, or make it between two calls of `fit`."
+            )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,15 +13,13 @@ from jax.extend.core import Literal
 
 from tfdist.data.batch import Batch
 from tfdist.data.limits import Limit
+from tfdist.engines.jax.equations import CARRIERS, all_equations
 from tfdist.engines.jax.programs import state_variables, stateless_step
 from tfdist.errors import CheckError, Finding
 from tfdist.model.calls import Mode, build_optimizer, call_model, has_own_step
 from tfdist.model.outputs import checked_loss
 from tfdist.model.refusal import DATA_ERRORS, refusal
 from tfdist.planning.step_checks import OR_TENSORFLOW
-
-# Primitives that hand the values of their first input on unchanged.
-_CARRIERS = {"convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "copy"}
 
 
 @dataclass
@@ -65,7 +62,7 @@ def survey_step(
         build_optimizer(model)
     if traced is None:
         return Survey()
-    primitives = {equation.primitive.name for equation in _all_equations(traced.jaxpr)}
+    primitives = {equation.primitive.name for equation in all_equations(traced.jaxpr)}
     return Survey("conv_general_dilated" in primitives, _limits(traced.jaxpr, placed))
 
 
@@ -100,14 +97,6 @@ def _trace_own_step(model: keras.Model, mode: Mode, batch: Batch, eager: bool) -
     return None if eager else trace(batch)
 
 
-def _all_equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for parameter in jax.tree.leaves(equation.params):
-            if hasattr(parameter, "eqns"):
-                yield from _all_equations(parameter)
-
-
 def _limits(jaxpr: Any, batch: Batch) -> list[Limit]:
     """The ranges of the batch's ids and labels. JAX turns one that is outside into NaN or 0."""
     names = {id(array): name for name, array in batch.named_arrays()}
@@ -120,7 +109,7 @@ def _limits(jaxpr: Any, batch: Batch) -> list[Limit]:
             continue
         function, result = equation.params.get("name"), equation.outvars[0]
         shapes = [variable.aval.shape for variable in equation.invars]
-        if equation.primitive.name in _CARRIERS and given[0]:
+        if equation.primitive.name in CARRIERS and given[0]:
             origins[result] = given[0]
         elif function == "_take" and given[1] and result.aval.shape == shapes[1] + shapes[0][1:]:
             limits.append(Limit(given[1], "ids", shapes[0][0]))

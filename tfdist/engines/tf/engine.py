@@ -158,6 +158,7 @@ class TensorFlowEngine:
             split_obstacle=obstacle,
             xla_obstacle=survey.xla_obstacle or _xla_obstacle(model),
             convolutions=survey.has_convolutions,
+            extremes=survey.trains_through_extreme,
             checks_data=survey.checks.others,
             half_precision=uses_half_precision(layers),
             batch_statistics=mode == "train" and bool(batch_norm_layers(layers)),

@@ -43,6 +43,8 @@ class Survey:
     has_ragged_or_sparse: bool = False
     checks: Checks = field(default_factory=Checks)
     split_obstacle: str | None = None
+    # Whether a gradient may pass through a max or a min over an axis.
+    trains_through_extreme: bool = False
     # For each trainable weight, the dtype in which its gradient is computed; None if it has none.
     gradient_dtypes: tuple[tf.DType | None, ...] = ()
 
@@ -111,6 +113,9 @@ def survey_step(
         find_demands(graph, watched[-1], demands)
     survey = surveys[-1]  # a trace that makes variables is run twice
     survey.op_types = frozenset(node.op for node in nodes)
+    # In a nested function or the model's own step, there is no telling where one leads.
+    unfollowed = nodes if has_own_step(model, mode) else nodes[len(graph.get_operations()) :]
+    survey.trains_through_extreme |= any(map(_is_extreme, unfollowed))
     survey.split_obstacle = survey.split_obstacle or variables_obstacle(graph, model)
     return survey
 
@@ -133,6 +138,7 @@ def _survey_batch(
             terms = model.losses
             loss = checked_loss(model, batch, outputs, training, prefix)
             checked = ops_so_far()
+            survey.trains_through_extreme = _depends_on_extreme(loss)
             model.compute_metrics(batch.x, batch.y, outputs, sample_weight=batch.weights)
             scoring = ops_so_far()[len(forward) :]
             survey.split_obstacle = survey.split_obstacle or scoring_obstacle(
@@ -189,6 +195,20 @@ def _gradient_dtypes(loss: tf.Tensor, weights: list[keras.Variable]) -> list[tf.
     # Outside its scope, a distributed variable is read from its first copy.
     variables = [getattr(weight.value, "values", [weight.value])[0] for weight in weights]
     return list(map(computed_in, tf.gradients(loss, variables))) if variables else []
+
+
+def _is_extreme(node: Any) -> bool:
+    return node.op in ("Max", "Min") and tf.as_dtype(node.attr["T"].type).is_floating
+
+
+def _depends_on_extreme(loss: tf.Tensor) -> bool:
+    pending, seen = [tf.convert_to_tensor(loss).op], set()
+    while pending:
+        op = pending.pop()
+        if op not in seen and op.type != "StopGradient":
+            seen.add(op)
+            pending += [tensor.op for tensor in op.inputs if tensor.dtype.is_floating]
+    return any(op.type in ("Max", "Min") for op in seen)
 
 
 def _all_nodes(graph: tf.Graph) -> Iterator[Any]:
