@@ -1,0 +1,1 @@
+"""One program that every replica runs, made from the graph of the one-device step."""
