@@ -22,7 +22,6 @@ from tfdist.api import (
     size,
 )
 from tfdist.errors import Finding, TfdistError, TfdistWarning
-from tfdist.model.jit_choice import watch_compile as _watch_compile
 from tfdist.planning.plan import Plan
 from tfdist.planning.report import Report
 
@@ -46,8 +45,6 @@ __all__ = [
     "setup",
     "size",
 ]
-
-_watch_compile()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -105,7 +105,8 @@ def fit(
         sharded_input: Under a launcher, whether each rank brings its own rows, not all the same.
         compression: "float16" halves the gradients that ranks exchange.
         stall_timeout: Seconds after which a rank that holds up the others is named.
-        micro_batch_size: The rows that a device works on at once; changes memory, not the result.
+        micro_batch_size: The rows that a device works on at once. It changes memory and not the
+            result, except that BatchNormalization then takes each micro-batch's statistics.
 
     Returns:
         Keras's `History`, whose `plan` says what ran, where and why.
@@ -120,9 +121,9 @@ def fit(
     from tfdist.training.fitting import prepare_fit
 
     with open_call("fit", given) as call:
-        prepared = prepare_fit(call, given, may_try=True)
+        prepared = prepare_fit(call, given)
         if call.verbose != 0:
-            print(prepared.training.step.plan, flush=True)
+            print(prepared.training.plan, flush=True)
         if call.verbose != 0 and prepared.resumes_from:
             print(f"tfdist: resuming from {prepared.resumes_from}", flush=True)
         return loop.train(call, prepared)
@@ -240,10 +241,10 @@ def plan(
     """
     _load_backend()
     from tfdist.training.planner.planning import plan_machines
-    from tfdist.training.planner.request import Request
+    from tfdist.training.planner.query import Query
 
-    request = Request.checked(hardware, batch_size, rows, epochs, price_per_hour)
-    plans = plan_machines(model, request, input_shape)
+    query = Query.checked(hardware, batch_size, rows, epochs, price_per_hour)
+    plans = plan_machines(model, query, input_shape)
     return plans if isinstance(hardware, list | tuple) else plans[0]
 
 

@@ -50,12 +50,16 @@ class CheckError(HardwareError):
 
 
 class OutOfMemory(HardwareError):
-    """A step does not fit. An engine raises it bare, and the loop retries or explains."""
+    """A step does not fit. A step raises it bare, and its supervisor retries or explains."""
 
     def __init__(self, *message: str, unharmed: bool = False, worth_trying: bool = False) -> None:
         super().__init__(*message)
         # Whether the state is as before the step, and whether it may yet fit, not having run.
         self.unharmed, self.worth_trying = unharmed, worth_trying
+
+
+class XlaRefused(HardwareError):
+    """XLA cannot compile a step, and the state is as before it. The message is XLA's own."""
 
 
 class JobError(TfdistError, RuntimeError):

@@ -18,7 +18,7 @@ from tfdist.hardware.catalogue import HERE, load_catalogue
 from tfdist.planning.forecast import Run
 from tfdist.planning.plan import Plans
 from tfdist.planning.table import side_by_side
-from tfdist.training.planner.request import Request
+from tfdist.training.planner.query import Query
 
 USAGE = "tfdist plan --config FILE [--hardware NAME] [flags]"
 
@@ -53,7 +53,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     path = find_config(values.config)
     config = read_config(path, _fit.overrides_given(values, _DATA_FLAGS))
     sizes = config if isinstance(config, ModelConfig) else config.training
-    request = Request.checked(
+    query = Query.checked(
         [HERE, *load_catalogue().machines] if values.hardware is None else values.hardware,
         values.batch_size or sizes.batch_size,
         values.rows or getattr(config, "rows", None),
@@ -61,9 +61,9 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         _prices(values.price),
     )
     if isinstance(config, ModelConfig):
-        plans = _plan_function(config, path, request, values)
+        plans = _plan_function(config, path, query, values)
     else:
-        plans = _plan_task(config, request, values)
+        plans = _plan_task(config, query, values)
     return {"plans": [plan.as_dict() for plan in plans]}
 
 
@@ -72,7 +72,7 @@ def describe(result: dict[str, Any]) -> str:
 
 
 def _plan_function(
-    config: ModelConfig, path: Path, request: Request, values: flags.FlagValues
+    config: ModelConfig, path: Path, query: Query, values: flags.FlagValues
 ) -> Plans:
     if config.model is None:
         raise InputError(f'{path} needs "model", written "file.py:function" or "module:function".')
@@ -82,11 +82,11 @@ def _plan_function(
     function = _user_code.import_function(config.model, os.path.abspath(path.parent), "model")
     with tfdist.lazy():
         model = _user_code.build_model(function, config.model, **config.arguments or {})
-    return plan_machines(model, request, config.input_shape)
+    return plan_machines(model, query, config.input_shape)
 
 
 def _plan_task(
-    config: SurvivalConfig | TfdsConfig, request: Request, values: flags.FlagValues
+    config: SurvivalConfig | TfdsConfig, query: Query, values: flags.FlagValues
 ) -> Plans:
     if config.strategy != "auto":
         warn(f'The config names the strategy "{config.strategy}", but plans are for "auto".')
@@ -104,8 +104,8 @@ def _plan_task(
 
     rows = values.rows or rows
     batch_size = min(rows, values.batch_size or config.training.batch_size)
-    request = replace(request, run=Run(batch_size, rows, request.run.epochs))
-    return plan_machines(model, request, example=example)
+    query = replace(query, run=Run(batch_size, rows, query.run.epochs))
+    return plan_machines(model, query, example=example)
 
 
 def _prices(given: list[str] | None) -> float | dict[str, float] | None:

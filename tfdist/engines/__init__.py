@@ -11,17 +11,13 @@ from tfdist.hardware.description import Hardware
 
 
 def create_engine(
-    model: keras.Model,
-    hardware: Hardware,
-    strategy: Any,
-    compression: str | None = None,
-    reason: str | None = None,
+    model: keras.Model, hardware: Hardware, strategy: Any, compression: str | None = None
 ) -> Engine:
-    """`reason` says why the strategy was named, if not by the user."""
+    """`strategy` is the argument of `fit`, as the user gave it."""
     if hardware.backend == "jax":
         from tfdist.engines.jax.engine import JaxEngine
 
-        return JaxEngine(model, hardware, strategy, compression, reason)
+        return JaxEngine(model, hardware, strategy, compression)
     from tfdist.engines.tf.engine import TensorFlowEngine
 
-    return TensorFlowEngine(model, hardware, strategy, compression, reason)
+    return TensorFlowEngine(model, hardware, strategy, compression)

@@ -1,26 +1,36 @@
 """What the loop asks of an engine.
 
-An engine decides how a step runs, and nothing about which steps run.
+An engine reports facts about a step and builds what a plan says. It makes no choices: where a step
+cannot run as planned it raises `OutOfMemory` or `XlaRefused`, and is given another plan.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from tfdist.data.batch import Batch, Block, Wants
 from tfdist.data.limits import Limit
 from tfdist.data.source import Source
 from tfdist.model.calls import Mode
-from tfdist.planning.plan import Plan
+from tfdist.planning.facts import StepTraits
+from tfdist.planning.plan import Plan, Topology
+from tfdist.planning.splitting import SplitFacts
 
-# Given a plan, and the strategy that has already split the model if one has: the plan that fits.
-Sizing = Callable[[Plan, str | None], Plan]
+
+class Workload(NamedTuple):
+    """One of a model's steps, and the data that it is to run on."""
+
+    mode: Mode
+    source: Source
+    # "validation " or "", for messages about the data.
+    prefix: str
 
 
 class Step(Protocol):
     """One of a model's steps, ready to run."""
 
+    # The plan that it was built for.
     plan: Plan
     # Whether `run` takes blocks of several batches. If not, each block is one batch.
     loops: bool
@@ -40,10 +50,6 @@ class Step(Protocol):
         """What summing so many gradient values takes; None if unknown. All ranks must call it."""
         return None if self.plan.replicas > 1 else 0.0
 
-    def expect(self, steps: int | None) -> None:
-        """Before a call's first step: how many it has in all, if that is known."""
-        return None
-
     def reset_metrics(self) -> None:
         """`model.reset_metrics()`, by the quickest way."""
 
@@ -51,7 +57,10 @@ class Step(Protocol):
         """Run the block's batches `start` to `stop`, or up to the first whose loss is not finite.
 
         Returns the position reached, and the last batch's logs or predictions, on the host.
-        Raises `OutOfMemory` if a device has no room for the step.
+
+        Raises:
+            OutOfMemory: If a device has no room for the step.
+            XlaRefused: If XLA cannot compile it, and it could run without.
         """
 
     def release(self, together: bool = True) -> None:
@@ -66,20 +75,33 @@ class Step(Protocol):
 
 
 class Engine(Protocol):
+    # The strategy's name; or the topology of a strategy object that the model must run under.
+    requested: str | Topology
+
+    def inspect(self, workload: Workload) -> StepTraits:
+        """Trace the step without running it, and build what the model and its optimizer lack.
+
+        Raises:
+            TfdistError: If the model cannot take this data, or the device cannot run the step.
+        """
+
+    def split_facts(self, workload: Workload, replicas: int) -> SplitFacts:
+        """Analyse which of an inspected step's ops keep rows apart. It may take seconds."""
+
+    def build(self, workload: Workload, plan: Plan) -> Step:
+        """Give an inspected step's variables memory where the plan wants them, and make the step.
+
+        Within a call, `loops`, `limits` and `wants` must be the same for every plan of a workload.
+        """
+
     def repair(self) -> None:
         """Mend in the model what making the engine has warned of."""
 
-    def place(self, arrays: Any, row_axis: int | None = None) -> Any:
-        """A `blocks.Place`. May be called from any thread."""
+    def place(self, topology: Topology, arrays: Any, row_axis: int | None = None) -> Any:
+        """Put arrays where a step on these devices reads them. May be called from any thread."""
 
     def can_hold(self, example: Batch) -> bool:
         """Whether a whole table of such arrays can stay on the device, size aside."""
-
-    def prepare(self, mode: Mode, source: Source, prefix: str, size: Sizing) -> Step:
-        """Build what the model lacks and settle the plan. Raises if it cannot take this data.
-
-        What it builds has no memory until `size` has had its say.
-        """
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         """Join one output's predictions, batch after batch."""

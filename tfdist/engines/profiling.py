@@ -14,22 +14,24 @@ from tfdist.data.batch import Batch
 from tfdist.engines import reuse
 from tfdist.model.calls import Mode, has_own_step
 from tfdist.model.forward import PureModel, new_spare_seed
-from tfdist.model.lazy import lazy
+from tfdist.model.lazy import is_lazy, lazy
+from tfdist.model.refusal import model_errors
 from tfdist.planning.dataflow import Profile, profile
+from tfdist.planning.reasons import Reason, Why
 
 # Primes. A size that one of them divides has the rows as a factor, so one trace serves any batch.
 _ROWS = (1009, 1013, 1019, 1021, 1031, 1033)
 _PACKAGES = {"tensorflow": "tf", "jax": "jax"}
 
 
-def profile_step(model: keras.Model, mode: Mode, example: Batch) -> Profile | str:
-    """The profile, or a clause that says why there is none. The model must be built."""
+def profile_step(model: keras.Model, mode: Mode, example: Batch) -> Profile | Reason:
+    """The profile, or why there is none. The model must be built."""
     if has_own_step(model, mode):
-        return f"the model has its own {mode}_step"
+        return Why.OWN_STEP(mode)
     if model.run_eagerly:
-        return "the model runs eagerly"
+        return Why.RUNS_EAGERLY()
     key = "profile", example.layout
-    found: Profile | str | None = reuse.recall(model, mode, key)
+    found: Profile | Reason | None = reuse.recall(model, mode, key)
     if found is None:
         with _without_collecting():
             found = _trace(model, mode, example)
@@ -37,19 +39,20 @@ def profile_step(model: keras.Model, mode: Mode, example: Batch) -> Profile | st
     return found
 
 
-def _trace(model: keras.Model, mode: Mode, example: Batch) -> Profile | str:
+def _trace(model: keras.Model, mode: Mode, example: Batch) -> Profile | Reason:
     shapes = [v.shape for v in model.weights] + [array.shape[1:] for array in example.arrays()]
     sizes = math.prod({size for shape in shapes for size in shape if size})
     rows = next((rows for rows in _ROWS if sizes % rows), _ROWS[0])
     module = f"tfdist.engines.{_PACKAGES[keras.backend.backend()]}.dataflow"
     tracer, pure = importlib.import_module(module), PureModel(model, new_spare_seed())
-    # As the last scope ends it gives values to what the trace has made, such as a loss's trackers.
     strategy = getattr(model, "distribute_strategy", None)
-    with lazy(), strategy.scope() if strategy else nullcontext(), keras.StatelessScope():
+    deferring = lazy() if any(map(is_lazy, pure.variables)) else nullcontext()
+    # As the last scope ends it gives values to what the trace has made, such as a loss's trackers.
+    with deferring, strategy.scope() if strategy else nullcontext(), keras.StatelessScope():
         try:
             flow = tracer.trace_dataflow(pure, mode, example, rows)
-        except Exception as error:  # the user's code may raise anything, and may yet train
-            return f"its step cannot be traced on shapes alone ({type(error).__name__})"
+        except model_errors() as error:  # as with a batch size that is written into the model
+            return Why.UNTRACEABLE(type(error).__name__)
     return profile(flow)
 
 

@@ -11,6 +11,7 @@ import keras
 
 from tfdist.data.batch import Batch
 from tfdist.model.internals import all_layers
+from tfdist.planning.reasons import Reason, Why
 
 Mode = Literal["train", "test", "predict"]
 
@@ -27,10 +28,10 @@ def has_own_step(model: keras.Model, mode: Mode) -> bool:
     return overrides(model, f"{mode}_step")
 
 
-def jit_obstacle(model: keras.Model, able: Collection[type] = ()) -> str | None:
+def jit_obstacle(model: keras.Model, able: Collection[type] = ()) -> Reason | None:
     """Layers of the `able` types compile on this backend, whatever they say."""
     unable = (each for each in all_layers(model) if not (each.supports_jit or type(each) in able))
-    return next((f'"{layer.name}" has supports_jit=False' for layer in unable), None)
+    return next((Why.UNSUPPORTED_LAYER(layer.name) for layer in unable), None)
 
 
 def keras_step(model: keras.Model, mode: Mode, batch: Batch) -> Any:

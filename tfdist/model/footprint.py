@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -17,6 +17,9 @@ from tfdist.planning.memory import Array, Footprint
 
 # Several float32 tensors come and go for each one that the shapes show.
 _ROUGH_BYTES_A_VALUE = 48
+# Weights may be cast, and gradients summed or gathered, beside the state.
+_GENEROUS_COPIES = 3
+_GENEROUS_PAIR_BYTES = 64
 
 
 def footprint_of(model: keras.Model, mode: Mode, example: Batch) -> Footprint:
@@ -45,10 +48,22 @@ def main_policy(model: keras.Model) -> keras.DTypePolicy:
     return policies[sizes.most_common(1)[0][0]]
 
 
-def generous_row_bytes(model: keras.Model, example: Batch) -> float:
-    """More than a row's activations are likely to take. Where that fits, no trace is needed."""
-    positions = max(map(_positions_of_data, example.arrays()), default=1)
-    return _ROUGH_BYTES_A_VALUE * sum(_row_values(model, positions))
+def uses_half_precision(layers: Iterable[keras.Layer]) -> bool:
+    return any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
+
+
+def variable_bytes(variables: Iterable[keras.Variable]) -> int:
+    return sum(_array(variable).bytes for variable in variables)
+
+
+def generous_bytes(model: keras.Model, example: Batch, footprint: Footprint) -> float:
+    """More than one device is likely to need for a step on all of the example's rows."""
+    weights = sum(weight.bytes for weight in footprint.weights)
+    state = _GENEROUS_COPIES * weights + sum(variable.bytes for variable in footprint.optimizer)
+    positions, rows = max(map(_positions_of_data, example.arrays()), default=1), example.rows
+    activations = _ROUGH_BYTES_A_VALUE * sum(_row_values(model, positions))
+    # A loss may compare each row with every other.
+    return state + rows * (activations + footprint.row_bytes + _GENEROUS_PAIR_BYTES * rows)
 
 
 def _row_values(model: keras.Model, positions: int) -> Iterator[int]:

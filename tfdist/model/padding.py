@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from tfdist.errors import InputError
 from tfdist.model.calls import single_metrics
 from tfdist.model.inputs import symbolic
 from tfdist.model.internals import all_layers
@@ -14,19 +15,19 @@ from tfdist.model.outputs import reads_own_targets
 _BY_SEQUENCE = {"ctc", "dice", "tversky", "circle"}
 
 
-def padding_warning(model: keras.Model, inputs_padded: bool) -> str | None:
+def require_harmless_padding(model: keras.Model, inputs_padded: bool) -> None:
+    """Refuse to bring the ranks' sequences to one length if the zeros could count."""
     cause = "The ranks' sequences differ in length, and"
     if inputs_padded and not _masks_zeros(model):
-        return (
+        raise InputError(
             f"{cause} this step runs them as one batch, padded with zeros that the model does not "
             "mask. Use `Embedding(mask_zero=True)` or `Masking()`, or pad to one length yourself."
         )
     if _may_keep_length(model) and not _all_honour_masks(model):
-        return (
-            f"{cause} outputs and targets are padded with zeros, which a loss or metric of this "
-            "model may count. Have it skip them, or pad to one length yourself."
+        raise InputError(
+            f"{cause} outputs and targets would be padded with zeros, which a loss or metric of "
+            "this model may count. Pad to one length yourself, on every rank."
         )
-    return None
 
 
 def honours_masks(model: keras.Model) -> bool:

@@ -8,20 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 from keras import losses, ops
 
 from tfdist.data.batch import Batch
-from tfdist.errors import warn
 from tfdist.model import internals
-from tfdist.model.batch_norm import batch_norm_layers
-from tfdist.model.calls import Mode, compute_loss, overrides, single_metrics
+from tfdist.model.calls import compute_loss, overrides, single_metrics
 from tfdist.model.forward import Forward, PureModel, is_seed
 from tfdist.model.splitting import SplitRules
-from tfdist.planning.plan import Plan
 
 # Keys in `Forward.losses` of a scored piece: its loss times what that is a mean of, and the latter.
 SCORE, COUNT = (-1, 0), (-1, 1)
@@ -63,26 +60,6 @@ def _measures_by_row(metric: Any) -> bool:
     # The wrapper's function may be anyone's, and a correlation may run along the rows.
     plain = own and type(metric) is not keras.metrics.MeanMetricWrapper
     return isinstance(metric, str) or (plain and internals.metric_axis(metric) == -1)
-
-
-def act_on_pieces(model: keras.Model, mode: Mode, plan: Plan, obstacle: str | None) -> Plan:
-    """Warns where the plan's micro-batches cannot be exact. An `obstacle` does away with them."""
-    if plan.micro_batch_size and obstacle:
-        warn(
-            f"The {mode} step works on all of a batch at once, not on {plan.micro_batch_size} rows "
-            f"at a time, because {obstacle}. The result is that of stock Keras; if memory is "
-            "short, lower batch_size."
-        )
-        return replace(plan, micro_batch_size=None)
-    normalizing = batch_norm_layers(internals.all_layers(model)) if plan.micro_batch_size else []
-    if normalizing and mode == "train":
-        warn(
-            f'BatchNormalization "{normalizing[0].name}" takes its statistics from micro-batches '
-            f"of {plan.micro_batch_size} rows, so the model differs from one device's. For the "
-            "same model, use LayerNormalization or GroupNormalization, freeze the layer, or pass "
-            "a micro_batch_size as large as the batch."
-        )
-    return plan
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,16 @@ from tfdist.model.inputs import explain_mismatch
 DATA_ERRORS = (ValueError, TypeError, LookupError)
 
 
+def model_errors() -> tuple[type[Exception], ...]:
+    """What a model raises when it is called in a way that it was not written for."""
+    errors = (*DATA_ERRORS, AssertionError, AttributeError, NotImplementedError)
+    if keras.backend.backend() != "tensorflow":
+        return errors
+    import tensorflow as tf
+
+    return (*errors, tf.errors.OpError)
+
+
 def refusal(model: keras.Model, example: Batch, prefix: str, error: Exception) -> TfdistError:
     if isinstance(error, TfdistError):
         return error

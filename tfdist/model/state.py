@@ -14,6 +14,7 @@ from tfdist.data.batch import Batch
 from tfdist.model.calls import Mode, build_optimizer, call_model, compute_loss
 from tfdist.model.forward import is_seed
 from tfdist.model.internals import all_optimizers, loss_arguments, loss_weights
+from tfdist.model.refusal import model_errors
 
 # What changes a layer's arithmetic without showing in the shapes of its weights.
 _SETTINGS = ("activation", "axis", "epsilon", "mask_zero", "momentum", "padding", "rate", "strides")
@@ -70,7 +71,7 @@ def describe_model(model: keras.Model, mode: Mode) -> dict[str, Any]:
 def build_eagerly(model: keras.Model, mode: Mode, example: Batch) -> None:
     """Make the variables that an eager step would make as it first runs. That reports failures."""
     batch = example.map(keras.ops.convert_to_tensor)
-    with suppress(Exception), keras.StatelessScope(collect_losses=True):
+    with suppress(*model_errors()), keras.StatelessScope(collect_losses=True):
         outputs = call_model(model, batch.x, mode == "train")
         if mode != "predict":
             compute_loss(model, batch, outputs, mode == "train")
@@ -101,7 +102,7 @@ def _adapted(layer: keras.Layer, title: str) -> dict[str, str]:
 
 
 def _configured(thing: Any, title: str) -> dict[str, str]:
-    with suppress(Exception):  # it need not have a config
+    with suppress(*model_errors()):  # it need not have a config
         return _scalars(thing.get_config(), title)
     return {}
 

@@ -31,16 +31,19 @@ class Work(NamedTuple):
 
 
 def step_work(layout: Layout, batch_size: int, micro_batch_size: int | None) -> Work:
-    plan, profile = layout.plan, layout.footprint.profile
+    topology, profile = layout.topology, layout.footprint.profile
     assert profile is not None
     own = layout.own_rows(batch_size)
     pieces = -(-own // layout.rows_at_once(batch_size, micro_batch_size))
     factor = _RECOMPUTING if pieces > 1 else 1
-    if plan.strategy == "pipeline":  # a stage has its part of the work, and waits for the others
-        factor *= (pieces + plan.replicas - 1) / pieces / plan.replicas
+    if topology.strategy == "pipeline":  # a stage does its part, and waits for the others
+        factor *= (pieces + topology.replicas - 1) / pieces / topology.replicas
+    # What is not proven to split runs on the whole batch, on each replica.
+    proven = layout.split.share if layout.split else 1
+    rows = proven * own + (1 - proven) * batch_size
 
     def amount(growth: Growth) -> float:
-        return factor * (growth.fixed * pieces + (growth.per_row + growth.per_pair * own) * own)
+        return factor * (growth.fixed * pieces + (growth.per_row + growth.per_pair * rows) * rows)
 
     memory = layout.memory(batch_size, micro_batch_size)
     update = 2 * (memory.weights + memory.optimizer) + memory.gradients
@@ -75,18 +78,13 @@ def start_seconds(layout: Layout) -> Range:
 
 
 def _exchanged(layout: Layout, batch_size: int, pieces: int) -> float:
-    footprint, plan, profile = layout.footprint, layout.plan, layout.footprint.profile
-    assert profile is not None
+    footprint, topology = layout.footprint, layout.topology
     weights = sum(weight.bytes for weight in footprint.weights)
     gradients = sum(weight.bytes for weight in footprint.weights if weight.trains)
-    others = (plan.replicas - 1) / plan.replicas
-    if plan.strategy == "pipeline":
+    others = (topology.replicas - 1) / topology.replicas
+    if topology.strategy == "pipeline":
         return 2 * layout.handed_on * batch_size
-    if plan.backend == "jax" and plan.strategy == "sharded":  # gathered for each pass
+    if topology.backend == "jax" and topology.strategy == "sharded":  # gathered for each pass
         return others * pieces * (2 * weights + gradients)
-    if plan.backend == "jax":
-        return others * 2 * gradients
-    outputs = 2 * others * profile.output_bytes * batch_size
-    if plan.strategy == "mirrored":  # everything passes through the first device
-        return (plan.replicas - 1) * (weights + gradients) + outputs
-    return others * (weights + gradients) + outputs
+    # A ring passes all but a device's own part of each value twice.
+    return 2 * others * (layout.split.sent_bytes if layout.split else gradients)

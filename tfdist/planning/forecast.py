@@ -1,4 +1,4 @@
-"""A plan with what it takes: memory, time, energy and cost."""
+"""What a plan takes: memory, time, energy and cost."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 
 from tfdist.hardware.catalogue import Device, Machine
 from tfdist.hardware.description import Hardware
+from tfdist.planning.decide import first_topology, footprint_for
 from tfdist.planning.duration import start_seconds, step_seconds, step_work
-from tfdist.planning.memory import Footprint, Layout
-from tfdist.planning.plan import Plan, Range
+from tfdist.planning.facts import Facts, Request
+from tfdist.planning.memory import Layout
+from tfdist.planning.plan import Forecast, Plan, Range
 from tfdist.planning.remedies import what_would_fit
-from tfdist.planning.sizing import largest_batch, size
+from tfdist.planning.sizing import largest_batch
 
 # Assumed: of its rated power, a device that trains draws between this much and all.
 _LEAST_POWER_SHARE = 0.5
@@ -29,58 +31,70 @@ class Run:
         return self.epochs * -(-self.rows // self.batch_size)
 
 
-def with_memory(
-    plan: Plan, hardware: Hardware, footprint: Footprint, run: Run, others: Iterable[Machine]
-) -> Plan:
-    """Fitted to the devices, as `fit` would. If it cannot be, a note may name one of `others`."""
-    room, rows = hardware.device_memory, run.batch_size
-    sizing, notes = size(footprint, plan, hardware, rows), plan.notes
-    if not sizing.fits:
-        remedies = what_would_fit(footprint, plan, hardware, rows, True, others)
-        notes += (f"It does not fit. {remedies}",)
-    piece = sizing.layout.rows_at_once(rows, sizing.plan.micro_batch_size)
-    return replace(
-        sizing.plan,
-        micro_batch_size=piece if piece < sizing.layout.own_rows(rows) else None,
-        batch_size=rows,
+def layout_of(plan: Plan, facts: Facts) -> Layout:
+    """The model as a plan that was made for `strategy="auto"` lays it out."""
+    return Layout(footprint_for(facts, Request()), plan.topology)
+
+
+def forecast_memory(
+    hardware: Hardware, facts: Facts, plan: Plan, run: Run, others: Iterable[Machine]
+) -> Forecast:
+    """The memory that the plan needs. If it does not fit, a note may name one of `others`."""
+    room, layout = hardware.device_memory, layout_of(plan, facts)
+    memory, notes = layout.memory(run.batch_size, plan.micro_batch_size), []
+    fits = None if room is None else memory.total <= room
+    if fits is False:
+        topology = first_topology(hardware, facts, Request())
+        remedies = what_would_fit(layout.footprint, topology, hardware, facts.rows, True, others)
+        notes.append(f"It does not fit. {remedies}")
+    return Forecast(
+        batch_size=run.batch_size,
         steps=run.steps,
-        memory=sizing.memory,
+        memory=memory,
         device_memory=room,
-        fits=None if room is None else sizing.fits,
-        largest_batch=largest_batch(sizing.layout, room) if room and footprint.profile else None,
-        notes=notes,
+        fits=fits,
+        largest_batch=largest_batch(layout, room) if room and facts.footprint.profile else None,
+        notes=tuple(notes),
     )
 
 
-def with_estimate(plan: Plan, footprint: Footprint, run: Run, device: Device) -> Plan:
-    layout = Layout(footprint, plan)
+def with_estimate(
+    forecast: Forecast, facts: Facts, plan: Plan, run: Run, device: Device
+) -> Forecast:
+    """Add the time that the plan takes on devices of which only the peak figures are known."""
+    layout, dtype = layout_of(plan, facts), facts.footprint.compute_dtype
     work = step_work(layout, run.batch_size, plan.micro_batch_size)
-    step = step_seconds(work, device, footprint.compute_dtype)
-    notes = list(plan.notes)
+    step, notes = step_seconds(work, device, dtype), []
     if plan.replicas > 1 and device.link_gb_per_s is None:
         notes.append("The devices are taken to exchange data at the speed of their memory.")
-    for dtype in _quicker_dtypes(device, footprint.compute_dtype):
-        gain = step.high / step_seconds(work, device, dtype).high
+    for quicker in _quicker_dtypes(device, dtype):
+        gain = step.high / step_seconds(work, device, quicker).high
         if gain >= _WORTH_A_HINT:
-            notes.append(f'The policy "mixed_{dtype}" would be about {gain:.1f} times as fast.')
+            notes.append(f'The policy "mixed_{quicker}" would be about {gain:.1f} times as fast.')
             break
-    return with_time(replace(plan, notes=tuple(notes)), run, start_seconds(layout), step)
+    return with_time(with_notes(forecast, *notes), run, start_seconds(layout), step)
 
 
-def with_time(plan: Plan, run: Run, start: Range, step: Range) -> Plan:
+def with_time(forecast: Forecast, run: Run, start: Range, step: Range) -> Forecast:
     seconds = Range(start.low + run.steps * step.low, start.high + run.steps * step.high)
-    return replace(plan, step_seconds=step, seconds=seconds)
+    return replace(forecast, step_seconds=step, seconds=seconds)
 
 
-def with_bill(plan: Plan, watts: float | None, price_per_hour: float | None) -> Plan:
-    """`watts` are one device's, and the price is the whole machine's."""
-    if plan.seconds is None:
-        return plan
-    hours = plan.seconds.times(1 / 3600)
+def with_bill(forecast: Forecast, watts: float | None, price_per_hour: float | None) -> Forecast:
+    """Add energy and cost. `watts` are those of all devices that work."""
+    if forecast.seconds is None:
+        return forecast
+    hours = forecast.seconds.times(1 / 3600)
     if watts is not None:
-        kwh = hours.times(watts * plan.replicas / 1000)
-        plan = replace(plan, kwh=Range(_LEAST_POWER_SHARE * kwh.low, kwh.high))
-    return plan if price_per_hour is None else replace(plan, cost=hours.times(price_per_hour))
+        kwh = hours.times(watts / 1000)
+        forecast = replace(forecast, kwh=Range(_LEAST_POWER_SHARE * kwh.low, kwh.high))
+    if price_per_hour is None:
+        return forecast
+    return replace(forecast, cost=hours.times(price_per_hour))
+
+
+def with_notes(forecast: Forecast, *notes: str) -> Forecast:
+    return replace(forecast, notes=(*forecast.notes, *notes))
 
 
 def _quicker_dtypes(device: Device, dtype: str) -> Iterator[str]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tfdist.hardware.description import is_cpu
 from tfdist.planning.dataflow import Profile
 from tfdist.planning.layouts import homes, shard_shape
-from tfdist.planning.plan import Memory, Plan
-from tfdist.planning.tuning import rows_a_device, with_pieces
+from tfdist.planning.plan import Memory, Topology
+from tfdist.planning.splitting import SplitFacts
 
 # Cutting a large model takes a second, and each remedy that is tried asks again.
 _homes = functools.lru_cache(maxsize=32)(homes)
+# With so many micro-batches a stage, a pipeline's devices wait for less than a fifth of the time.
+_PIECES_A_STAGE = 4
 
 
 class Array(NamedTuple):
@@ -40,6 +42,10 @@ class Footprint:
     # The dtype that most weights are computed in, and the one that they are kept in.
     compute_dtype: str = "float32"
     variable_dtype: str = "float32"
+    # On TensorFlow, what the analysis of the graph has found; with None, all is taken to split.
+    split: SplitFacts | None = None
+    # Whether micro-batches are ruled out, because they would change the result.
+    whole_batches: bool = False
 
 
 @dataclass
@@ -60,45 +66,45 @@ class _Share:
 
 @dataclass
 class Layout:
-    """A model laid out by a plan's strategy. Its memory is then quick to ask for any batch."""
+    """A model laid out over a topology. Its memory is then quick to ask for any batch."""
 
     footprint: Footprint
-    plan: Plan
+    topology: Topology
     _shares: list[_Share] = field(init=False)
 
     def __post_init__(self) -> None:
-        self._shares = _lay_out(self.footprint, self.plan)
+        self._shares = _lay_out(self.footprint, self.topology)
 
     @property
     def handed_on(self) -> float:
         """The most bytes of a row that one stage of a pipeline gives to the next."""
         return max(share.received for share in self._shares)
 
+    @property
+    def split(self) -> SplitFacts | None:
+        """The analysis that limits what this layout splits. JAX's compiler needs none."""
+        return self.footprint.split if self.topology.backend == "tensorflow" else None
+
     def own_rows(self, batch_size: int) -> int:
-        return rows_a_device(self.plan, batch_size)
+        return self.topology.rows_a_device(batch_size)
 
     def rows_at_once(self, batch_size: int, micro_batch_size: int | None = None) -> int:
-        plan = replace(self.plan, micro_batch_size=micro_batch_size)
-        return with_pieces(plan, batch_size).micro_batch_size or self.own_rows(batch_size)
+        size = None
+        if not self.footprint.whole_batches:
+            size = micro_batch_size or usual_micro_batch(self.topology, batch_size)
+        return min(size or batch_size, self.own_rows(batch_size))
 
     def memory(self, batch_size: int, micro_batch_size: int | None = None) -> Memory:
-        """On the fullest device."""
-        footprint, plan, profile = self.footprint, self.plan, self.footprint.profile
-        piece = self.rows_at_once(batch_size, micro_batch_size)
-        own = self.own_rows(batch_size)
+        """What the fullest device holds."""
+        piece, own = self.rows_at_once(batch_size, micro_batch_size), self.own_rows(batch_size)
         in_pieces = piece < own
-        # On TensorFlow each replica takes the loss of the whole batch; JAX splits that too.
-        scored = own if plan.backend == "jax" else batch_size
-        gathers = not footprint.scores_by_row if in_pieces else scored > own
-        scoring = footprint.row_bytes * own
-        if profile:
-            trains = any(weight.trains for weight in footprint.weights)
-            scoring += (1 + trains) * profile.output_bytes * scored * gathers
-            pairs = scored * batch_size if gathers or not in_pieces else piece**2
-            scoring += profile.activations.per_pair * pairs
+        scoring = self.footprint.row_bytes * own + self._scoring_bytes(batch_size, piece)
+        # What is not proven to split runs on the whole batch, and its activations with it.
+        proven = self.split.share if self.split else 1
+        rows = proven * piece + (1 - proven) * batch_size
 
         def memory(share: _Share) -> Memory:
-            activations = share.fixed + share.per_row * piece + share.received * batch_size
+            activations = share.fixed + share.per_row * rows + share.received * batch_size
             return Memory(
                 weights=share.weights,
                 gradients=share.gradients + share.summed * in_pieces,
@@ -108,9 +114,32 @@ class Layout:
 
         return max(map(memory, self._shares), key=sum)
 
+    def _scoring_bytes(self, batch_size: int, piece: int) -> float:
+        """The values that are held for more rows than a device works on, and pairs of rows."""
+        footprint, profile = self.footprint, self.footprint.profile
+        if profile is None:
+            return 0
+        # On TensorFlow a loss that couples rows runs whole on each replica; JAX splits that too.
+        scored = self.own_rows(batch_size) if self.topology.backend == "jax" else batch_size
+        if piece == scored:
+            return profile.activations.per_pair * scored * batch_size
+        gathered = 0 if footprint.scores_by_row else profile.output_bytes
+        if self.split:
+            gathered = self.split.gathered_row_bytes
+        copies = 1 + any(weight.trains for weight in footprint.weights)  # and their gradients
+        pairs = piece**2 if footprint.scores_by_row else scored * batch_size
+        return copies * gathered * scored + profile.activations.per_pair * pairs
 
-def _lay_out(footprint: Footprint, plan: Plan) -> list[_Share]:
-    weights, count, profile = footprint.weights, plan.replicas, footprint.profile
+
+def usual_micro_batch(topology: Topology, rows: int) -> int | None:
+    """The micro-batch size that a strategy uses though memory is ample. Only a pipeline has one."""
+    if topology.strategy != "pipeline":
+        return None
+    return -(-rows // (_PIECES_A_STAGE * topology.replicas))
+
+
+def _lay_out(footprint: Footprint, topology: Topology) -> list[_Share]:
+    weights, count, profile = footprint.weights, topology.replicas, footprint.profile
     whole = _Share(
         weights=sum(weight.bytes for weight in weights),
         gradients=sum(weight.bytes for weight in weights if weight.trains),
@@ -119,17 +148,20 @@ def _lay_out(footprint: Footprint, plan: Plan) -> list[_Share]:
     whole.summed = whole.gradients
     if profile:
         whole.fixed, whole.per_row, _ = profile.activations
-        if plan.backend == "tensorflow" and plan.strategy != "tpu" and not footprint.jit_compile:
+        if (
+            topology.backend == "tensorflow"
+            and topology.strategy != "tpu"
+            and not footprint.jit_compile
+        ):
             whole.per_row += profile.unfused_scratch
-        elif is_cpu(plan.devices[0]):
+        elif is_cpu(topology.devices[0]):
             whole.per_row += profile.cpu_scratch
-    if plan.strategy == "pipeline":
+    if topology.strategy == "pipeline":
         return _stages(footprint, count, whole)
-    if plan.strategy == "sharded" and plan.backend == "jax":
+    if topology.strategy == "sharded" and topology.backend == "jax":
         return _slices(footprint, count, whole)
-    if plan.strategy == "sharded":
-        return _owned(footprint, plan, whole)
-    # TensorFlow's "mirrored" has the optimizer on its first device alone, which is the fullest.
+    if topology.strategy == "sharded":
+        return _owned(footprint, topology, whole)
     return [whole]
 
 
@@ -152,15 +184,15 @@ def _slices(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
     return [share]
 
 
-def _owned(footprint: Footprint, plan: Plan, whole: _Share) -> list[_Share]:
+def _owned(footprint: Footprint, topology: Topology, whole: _Share) -> list[_Share]:
     """TensorFlow's "sharded": a weight's gradient and optimizer state lie with its owner."""
-    shares = _at_home(footprint, _homes("sharded", footprint.weights, (), plan.replicas))
+    shares = _at_home(footprint, _homes("sharded", footprint.weights, (), topology.replicas))
     largest = max((weight.bytes for weight in footprint.weights if weight.trains), default=0)
     for share in shares.values():
         # Each device computes with every weight, and makes a gradient whole before it sends it.
         share.fixed, share.per_row = whole.fixed + largest, whole.per_row
         share.summed = whole.gradients
-        if plan.link:
+        if topology.link:
             share.weights = whole.weights
         else:
             share.fixed += whole.weights - share.weights

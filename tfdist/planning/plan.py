@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from tfdist.hardware.memory import show_bytes
+from tfdist.planning.reasons import Listing, Reason
 from tfdist.planning.spent import Spent
+from tfdist.planning.splitting import Unproven
 from tfdist.planning.table import side_by_side
 
 ACROSS_RANKS = ("horovod", "multi_worker")
@@ -40,24 +42,41 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Topology:
+    """A strategy and the devices that it runs on."""
+
     strategy: str
     backend: str
     replicas: int
     # Those of this process.
     devices: tuple[str, ...]
-    xla: bool = False
-    reason: str
     # What joins the ranks under "sharded": "horovod" or "multi_worker".
     link: str | None = None
-    # The rows that a device works on at once; None for all that it gets.
-    micro_batch_size: int | None = None
+    strategy_reasons: tuple[Reason, ...] = ()
 
-    # `fit` adds these as it ends.
-    spent: Spent | None = field(default=None, compare=False)
-    advice: str | None = field(default=None, compare=False)
+    @property
+    def ranks(self) -> int:
+        """How many processes work together."""
+        return self.replicas if self.link or self.strategy in ACROSS_RANKS else 1
 
-    # Only `tfdist.plan` fills in the rest, and leaves None what it cannot tell.
+    @property
+    def pools_by_weight(self) -> bool:
+        """Whether each weight lies whole on one of this process's devices, as on TensorFlow."""
+        return self.backend == "tensorflow" and self.strategy in POOLED and not self.link
+
+    @property
+    def reason(self) -> str:
+        return ", ".join(map(str, self.strategy_reasons))
+
+    def rows_a_device(self, rows: int) -> int:
+        """A device's rows of a global batch. In a pipeline, each passes through every device."""
+        return rows if self.strategy == "pipeline" else -(-rows // self.replicas)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What a run takes. `tfdist.plan` fills it in, and leaves None what it cannot tell."""
+
     machine: str | None = None
     precision: str | None = None
     batch_size: int | None = None
@@ -75,21 +94,48 @@ class Plan:
     cost: Range | None = None
     notes: tuple[str, ...] = ()
 
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Forecast, Topology):
+    """How a step runs, and why. Only `planning/decide.py` makes one."""
+
+    xla: bool = False
+    # The rows that a device works on at once; None for all that it gets.
+    micro_batch_size: int | None = None
+    # The share of a step's arithmetic that is split between the devices, from 0 to 1.
+    # Only `tfdist.plan` leaves it None, for a step that it cannot trace.
+    split_share: float | None = 0.0
+    # The ops that run on the whole batch, though the rest of the step is split.
+    unproven: tuple[Unproven, ...] = ()
+    step_reasons: tuple[Reason, ...] = ()
+
+    # `fit` adds these as it ends.
+    spent: Spent | None = field(default=None, compare=False)
+    advice: str | None = field(default=None, compare=False)
+
     @property
-    def ranks(self) -> int:
-        """How many processes work together."""
-        return self.replicas if self.link or self.strategy in ACROSS_RANKS else 1
+    def topology(self) -> Topology:
+        return Topology(**{each.name: getattr(self, each.name) for each in fields(Topology)})
+
+    @property
+    def reason(self) -> str:
+        return "; ".join([super().reason, *map(str, self.step_reasons)])
 
     @property
     def bytes_per_device(self) -> int | None:
         return None if self.memory is None else self.memory.total
 
     def as_dict(self) -> dict[str, Any]:
-        """In a form that JSON can hold."""
-        memory = None if self.memory is None else self.memory._asdict()
-        spent = None if self.spent is None else self.spent._asdict()
-        parts = {"memory": memory, "spent": spent, "bytes_per_device": self.bytes_per_device}
-        return asdict(self) | parts
+        """The plan in a form that JSON can hold."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        del values["strategy_reasons"], values["step_reasons"]
+        return values | {
+            "reason": self.reason,
+            "unproven": [each._asdict() for each in self.unproven],
+            "memory": None if self.memory is None else self.memory._asdict(),
+            "spent": None if self.spent is None else self.spent._asdict(),
+            "bytes_per_device": self.bytes_per_device,
+        }
 
     @property
     def headline(self) -> str:
@@ -103,11 +149,13 @@ class Plan:
         )
 
     def __str__(self) -> str:
+        lines = [self.headline]
+        if Listing(self.unproven).left_out:
+            lines.append(f"On the whole batch: {', '.join(map(str, self.unproven))}")
         if self.memory is not None:
-            return f"{self.headline}\n\n{side_by_side([self.as_dict()])}"
-        return "\n".join(
-            filter(None, [self.headline, self.spent and f"Time: {self.spent}", self.advice])
-        )
+            lines += ["", side_by_side([self.as_dict()])]
+        lines += filter(None, [self.spent and f"Time: {self.spent}", self.advice])
+        return "\n".join(lines)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

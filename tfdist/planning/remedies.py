@@ -11,7 +11,7 @@ from tfdist.hardware.description import Hardware, kind_of
 from tfdist.hardware.memory import OVERRIDE, show_bytes
 from tfdist.planning.dataflow import Growth
 from tfdist.planning.memory import Array, Footprint
-from tfdist.planning.plan import Plan
+from tfdist.planning.plan import Topology
 from tfdist.planning.sizing import Sizing, size
 from tfdist.planning.strategy import choose_strategy
 
@@ -20,6 +20,10 @@ _MOST_ON_A_HOST = 16
 _COUNTS = [2**power for power in range(1, 11)]
 _LIGHTER = "an optimizer with little state, such as Adafactor, or SGD without momentum"
 _LOWER = 'weights in half precision, by `keras.config.set_dtype_policy("bfloat16")`'
+_IN_PIECES = (
+    "a micro_batch_size, if BatchNormalization may take its statistics from each micro-batch, "
+    "which gives another model"
+)
 _FEWER = "Use shorter rows or a smaller model, or on JAX recompute its blocks with `keras.remat`."
 # What to tell the user, and the model and the batch size after it.
 _Change = tuple[str, Footprint, int]
@@ -27,27 +31,27 @@ _Change = tuple[str, Footprint, int]
 
 def too_large(
     footprint: Footprint,
-    plan: Plan,
+    topology: Topology,
     hardware: Hardware,
     batch_size: int,
     may_split: bool,
     machines: Iterable[Machine],
 ) -> Finding:
-    """`plan` is the one that `size` was given, and found no way to fit."""
-    nearest = size(footprint, plan, hardware, batch_size, may_split)
+    """The refusal of a model for which `size`, given this topology, found no way to fit."""
+    nearest = size(footprint, topology, hardware, batch_size, may_split)
     cause = (
         f"The model does not fit: at best, {_way(nearest)}, a device needs "
         f"{show_bytes(nearest.memory.total)} ({nearest.memory}) and may use "
         f"{show_bytes(hardware.device_memory or 0)}."
     )
-    fix = what_would_fit(footprint, plan, hardware, batch_size, may_split, machines)
+    fix = what_would_fit(footprint, topology, hardware, batch_size, may_split, machines)
     fix += f" To state a device's memory yourself, set {OVERRIDE}."
     return Finding("model-too-large", "error", cause, fix)
 
 
 def what_would_fit(
     footprint: Footprint,
-    plan: Plan,
+    topology: Topology,
     hardware: Hardware,
     batch_size: int,
     may_split: bool,
@@ -58,18 +62,19 @@ def what_would_fit(
         return [
             name
             for name, changed, rows in tried
-            if _may_fit(changed, hardware) and size(changed, plan, hardware, rows, may_split).fits
+            if _may_fit(changed, hardware)
+            and size(changed, topology, hardware, rows, may_split).fits
         ]
 
     changes = fitting(_changes(footprint, batch_size)) or fitting(_both(footprint, batch_size))
-    remedies = [*_other_strategy(footprint, plan, hardware, batch_size, may_split), *changes]
-    remedies += _more_devices(footprint, plan, hardware, batch_size)
-    backend = plan.backend
+    remedies = [*_other_strategy(footprint, topology, hardware, batch_size, may_split), *changes]
+    remedies += _more_devices(footprint, topology, hardware, batch_size)
+    backend = topology.backend
     if named := [m.name for m in machines if _fits(footprint, m.hardware(backend), batch_size)]:
         remedies.append(f"the machine {' or '.join(named[:3])}")
     if remedies:
         return f"Each of these would fit: {'; '.join(remedies)}."
-    layout = size(footprint, plan, hardware, batch_size, may_split).layout
+    layout = size(footprint, topology, hardware, batch_size, may_split).layout
     row = layout.memory(1).activations
     if row > (hardware.device_memory or 0):
         return f"Activations take {show_bytes(row)} with one row. {_FEWER}"
@@ -81,16 +86,18 @@ def micro_batch_too_large(asked: int, memory: int, sizing: Sizing, room: int) ->
         f"With micro_batch_size={asked}, a device needs an estimated {show_bytes(memory)} and may "
         f"use {show_bytes(room)}."
     )
-    fix = f'Pass "auto", which picks {sizing.plan.micro_batch_size or "the whole batch"}.'
+    fix = f'Pass "auto", which picks {sizing.micro_batch_size or "the whole batch"}.'
     return Finding("micro-batch-too-large", "warning", cause, fix)
 
 
 def _way(sizing: Sizing) -> str:
-    pieces = " and one row at a time" if sizing.plan.micro_batch_size else ""
-    return f'with strategy "{sizing.plan.strategy}"{pieces}'
+    pieces = " and one row at a time" if sizing.micro_batch_size else ""
+    return f'with strategy "{sizing.topology.strategy}"{pieces}'
 
 
 def _changes(footprint: Footprint, batch_size: int) -> Iterator[_Change]:
+    if footprint.whole_batches:
+        yield _IN_PIECES, replace(footprint, whole_batches=False), batch_size
     if batch_size > 1:
         yield "a smaller batch_size", footprint, 1
     yield _LIGHTER, replace(footprint, optimizer=()), batch_size
@@ -121,33 +128,35 @@ def _in_half_precision(footprint: Footprint) -> Footprint:
 
 
 def _other_strategy(
-    footprint: Footprint, plan: Plan, hardware: Hardware, batch_size: int, may_split: bool
+    footprint: Footprint, topology: Topology, hardware: Hardware, batch_size: int, may_split: bool
 ) -> Iterator[str]:
     if not may_split and len(hardware.accelerators) > 1 and hardware.processes == 1:
         other = size(footprint, choose_strategy(hardware, "auto"), hardware, batch_size)
         if other.fits:
-            yield f'strategy="{other.plan.strategy}"'
+            yield f'strategy="{other.topology.strategy}"'
 
 
 def _more_devices(
-    footprint: Footprint, plan: Plan, hardware: Hardware, batch_size: int
+    footprint: Footprint, topology: Topology, hardware: Hardware, batch_size: int
 ) -> Iterator[str]:
-    kind = kind_of(plan.devices[0])
+    kind = kind_of(topology.devices[0])
     for count in _COUNTS:
         names = tuple(f"{kind}:{index}" for index in range(count))
-        for backend in dict.fromkeys([plan.backend, "jax"]):
+        for backend in dict.fromkeys([topology.backend, "jax"]):
             more = Hardware(backend, names, device_memory=hardware.device_memory)
             possible = backend == "jax" or count <= _MOST_ON_A_HOST
-            new = count > plan.replicas or (count == plan.replicas and backend != plan.backend)
+            new = count > topology.replicas or (
+                count == topology.replicas and backend != topology.backend
+            )
             if possible and new and _fits(footprint, more, batch_size):
-                on = " on JAX" if backend != plan.backend else ""
+                on = " on JAX" if backend != topology.backend else ""
                 yield f"{count} devices with this much memory each{on}"
                 return
 
 
 def _fits(footprint: Footprint, hardware: Hardware, batch_size: int) -> bool:
-    plan = choose_strategy(hardware, "auto")
-    return _may_fit(footprint, hardware) and size(footprint, plan, hardware, batch_size).fits
+    topology = choose_strategy(hardware, "auto")
+    return _may_fit(footprint, hardware) and size(footprint, topology, hardware, batch_size).fits
 
 
 def _may_fit(footprint: Footprint, hardware: Hardware) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tfdist.errors import RESTART, Finding
 from tfdist.hardware.description import Hardware, kind_of
 from tfdist.planning.machine_checks import reinstall_with_xla
-from tfdist.planning.plan import Plan
+from tfdist.planning.plan import Topology
 
 OR_TENSORFLOW = f'Or use TensorFlow. {RESTART} `tfdist.setup(backend="tensorflow")`.'
 
@@ -28,8 +28,8 @@ class Demands:
     uncompilable: dict[str, list[str]] = field(default_factory=dict)
 
 
-def check_step(demands: Demands, plan: Plan, hardware: Hardware) -> list[Finding]:
-    on_tpu, on_jax = kind_of(plan.devices[0]) == "TPU", plan.backend == "jax"
+def check_step(demands: Demands, topology: Topology, hardware: Hardware) -> list[Finding]:
+    on_tpu, on_jax = kind_of(topology.devices[0]) == "TPU", topology.backend == "jax"
     if on_jax:
         findings = list(_non_numeric(demands, "JAX", OR_TENSORFLOW))
         return findings + (list(_slow_on_tpu(demands)) if on_tpu else [])

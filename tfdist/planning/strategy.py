@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
 
 from tfdist.errors import RESTART, HardwareError, InputError, did_you_mean
 from tfdist.hardware.description import Hardware
-from tfdist.planning.plan import ACROSS_RANKS, POOLED, Plan
+from tfdist.planning.plan import ACROSS_RANKS, POOLED, Topology
+from tfdist.planning.reasons import Reason, Why
 
 _AVAILABLE = ("auto", "single", "mirrored", "tpu", *ACROSS_RANKS, *POOLED)
 
@@ -20,53 +20,72 @@ def spans_ranks(requested: object) -> bool:
     return any(kind.__name__ == "CollectiveAllReduceStrategy" for kind in type(requested).__mro__)
 
 
-def choose_strategy(hardware: Hardware, requested: str) -> Plan:
+def choose_strategy(hardware: Hardware, requested: str | Topology) -> Topology:
+    """The topology that the hardware and the request give, before the model is looked at.
+
+    Raises:
+        TfdistError: If the strategy is unknown, or cannot run on this hardware.
+    """
+    if isinstance(requested, Topology):
+        return requested
     _require_available(requested)
     if requested in ACROSS_RANKS or (requested == "auto" and hardware.processes > 1):
         return _across_ranks(hardware, requested)
     if requested == "sharded" and hardware.processes > 1:
-        return pooled(_across_ranks(hardware, "auto"), requested, _asked_for(requested))
+        return pooled(_across_ranks(hardware, "auto"), requested, Why.ASKED_FOR(requested))
     if requested == "auto":
         several = "mirrored" if len(hardware.accelerators) > 1 else "single"
         strategy = "tpu" if hardware.reached == "TPU" else several
-        reason = f"found {_describe(hardware)}"
+        reason = Why.FOUND(_describe(hardware))
     else:
         _require_devices(hardware, requested)
-        strategy, reason = requested, _asked_for(requested)
+        strategy, reason = requested, Why.ASKED_FOR(requested)
     devices = (hardware.first_device,) if strategy == "single" else hardware.accelerators
-    return Plan(
+    return Topology(
         strategy=strategy,
         backend=str(hardware.backend),
         replicas=len(devices),
         devices=devices,
-        reason=reason,
+        strategy_reasons=(reason,),
     )
 
 
-def pooled(plan: Plan, strategy: str, reason: str) -> Plan:
+def pooled(topology: Topology, strategy: str, reason: Reason) -> Topology:
     """The same devices or ranks, with the model split among them."""
-    link = plan.link or (plan.strategy if plan.strategy in ACROSS_RANKS else None)
-    return replace(plan, strategy=strategy, link=link, reason=reason)
+    return Topology(
+        strategy=strategy,
+        backend=topology.backend,
+        replicas=topology.replicas,
+        devices=topology.devices,
+        link=topology.strategy if topology.strategy in ACROSS_RANKS else topology.link,
+        strategy_reasons=(*topology.strategy_reasons, reason),
+    )
 
 
-def _asked_for(strategy: str) -> str:
-    return f'strategy="{strategy}" was asked for'
+def on_one_device(topology: Topology, hardware: Hardware, reason: Reason) -> Topology:
+    return Topology(
+        strategy="single",
+        backend=topology.backend,
+        replicas=1,
+        devices=(hardware.first_device,),
+        strategy_reasons=(*topology.strategy_reasons, reason),
+    )
 
 
-def _across_ranks(hardware: Hardware, requested: str) -> Plan:
+def _across_ranks(hardware: Hardware, requested: str) -> Topology:
     count = hardware.processes
     strategy = "horovod" if "horovod" in hardware.joined else "multi_worker"
-    reason = f"{hardware.launcher} started {count} processes"
+    reason = Why.LAUNCHED(hardware.launcher, count)
     if requested != "auto":
-        strategy, reason = requested, _asked_for(requested)
+        strategy, reason = requested, Why.ASKED_FOR(requested)
     if obstacle := _rank_obstacle(hardware, strategy):
         raise HardwareError(obstacle)
-    return Plan(
+    return Topology(
         strategy=strategy,
         backend=str(hardware.backend),
         replicas=count,
         devices=(hardware.first_device,),
-        reason=reason,
+        strategy_reasons=(reason,),
     )
 
 

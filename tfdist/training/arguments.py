@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
+import traceback
 from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
@@ -39,13 +41,28 @@ def check_model(model: Any, function: str) -> None:
         )
     if function == "fit" and model.optimizer is None and not has_own_step(model, "train"):
         raise InputError("The model has no optimizer. Call `model.compile(optimizer=...)` first.")
+
+
+def refuse_overrides(model: keras.Model, function: str) -> None:
+    """Refuse a model whose own `fit`, `evaluate` or `predict` does work that would be left out."""
     builder = {"fit": "train", "evaluate": "test", "predict": "predict"}[function]
     for method in (function, f"make_{builder}_function"):
-        if overrides(model, method) and not _adds_nothing(model, method):
-            warn(
+        if overrides(model, method) and not (
+            _adds_nothing(model, method) or _is_running(getattr(model, method))
+        ):
+            raise InputError(
                 f"{type(model).__name__} overrides {method}, which tfdist.{function} does not "
-                "call. Whatever it adds, such as preprocessing, must be done before."
+                "call, so the result could differ from Keras's. Call tfdist from inside that "
+                f"method; or do what it adds beforehand, and set `{type(model).__name__}.{method} "
+                f"= keras.Model.{method}`. For a KerasHub task, preprocess the data and set "
+                "`model.preprocessor = None`."
             )
+
+
+def _is_running(method: Any) -> bool:
+    """Whether this call comes from inside the method, which then adds what it adds."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 def _adds_nothing(model: keras.Model, method: str) -> bool:

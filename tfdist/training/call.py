@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,20 +20,22 @@ from tfdist.data.shares import part_sizes
 from tfdist.data.source import DEFAULT_BATCH_SIZE, NoRows, Reading, Source
 from tfdist.data.sources import open_source, open_split
 from tfdist.engines import create_engine
+from tfdist.engines.base import Workload
 from tfdist.errors import InputError, TfdistWarning, act_on, warn
 from tfdist.hardware.description import Hardware
 from tfdist.hardware.detect import detect_hardware
 from tfdist.model.calls import Mode
 from tfdist.model.inputs import shape_mismatch
-from tfdist.model.padding import padding_warning
+from tfdist.model.padding import require_harmless_padding
 from tfdist.model.state import build_eagerly, describe_model, state_of
+from tfdist.planning.facts import Request
 from tfdist.planning.job_checks import check_job
 from tfdist.planning.machine_checks import check_machine
+from tfdist.planning.plan import Topology
 from tfdist.planning.strategy import spans_ranks
 from tfdist.training import arguments
 from tfdist.training.alignment import align
 from tfdist.training.callbacks import flatten_callbacks, writes_output
-from tfdist.training.memory import Memory
 from tfdist.training.runner import Runner
 from tfdist.training.stopwatch import Stopwatch
 
@@ -47,7 +50,9 @@ def open_call(function: str, given: SimpleNamespace) -> Iterator[Call]:
         if team.rank and keras.config.is_interactive_logging_enabled():
             keras.config.disable_interactive_logging()  # by which Keras's callbacks print
             stack.callback(keras.config.enable_interactive_logging)
-        yield Call(function, given, team, stack)
+        call = Call(function, given, team, stack)
+        arguments.refuse_overrides(given.model, function)
+        yield call
 
 
 def hardware_for(strategy: Any) -> Hardware:
@@ -82,24 +87,16 @@ class Call:
                 f"Each of the {hardware.processes} processes that {hardware.launcher} started "
                 'trains a model of its own. To train one together, pass strategy="auto".'
             )
-        self._hardware, self._micro_batch_size = hardware, given.micro_batch_size
-        self._may_split = isinstance(strategy, str) and strategy == "auto" and not self._apart
-        self._first_memory: Memory | None = None
+        self._hardware, asked = hardware, given.micro_batch_size
+        self._micro_batch_size = None if isinstance(asked, str) else int(asked)
+        # Once set, every further step of the call keeps to it, as validation does to training's.
+        self.topology: Topology | None = None
         compression = getattr(given, "compression", None)
         self.engine = create_engine(
             self.model, hardware, "single" if self._apart else strategy, compression
         )
         fix = "Pass the same on every rank; batch_size is that of the global batch."
         team.require_same("the arguments", arguments.shared_facts(function, given), fix)
-
-    @property
-    def chose_freely(self) -> bool:
-        """Whether neither the call nor a scope round the model has named a strategy."""
-        scope = getattr(self.model, "distribute_strategy", None)
-        return self._may_split and getattr(scope, "num_replicas_in_sync", 1) == 1
-
-    def use_one_device(self, reason: str) -> None:
-        self.engine = create_engine(self.model, self._hardware, "single", reason=reason)
 
     def open(self, data: Batch, reading: Reading) -> Source:
         own = None
@@ -134,40 +131,35 @@ class Call:
             assert isinstance(source, Sharded)
             source, team = source.alone(), Team()
         elif isinstance(source, Sharded):
-            source.on_padding = self._warn_of_padding
+            source.on_padding = partial(require_harmless_padding, model)
             # The step is checked on one rank's rows.
             if source.has_rows and (
                 error := shape_mismatch(model, source.alone().example, reading.prefix)
             ):
                 raise error
-        memory = Memory(
-            model=model,
-            mode=mode,
-            example=source.example,
-            hardware=self._hardware,
-            may_split=self._may_split,
+        request = Request(
+            strategy=self.engine.requested,
             micro_batch_size=self._micro_batch_size,
-            follows=self._first_memory,
+            steps=(steps or source.batches) if one_epoch else None,
+            keep=self.topology,
         )
-        self._first_memory = self._first_memory or memory
         runner = Runner(
             model,
             self.engine,
-            mode,
-            source,
+            Workload(mode, source, reading.prefix),
+            self._hardware,
+            request,
             steps,
             self.callbacks,
-            reading.prefix,
             team,
-            memory,
             self.stopwatch,
-            one_epoch,
         )
+        self.topology = runner.plan.topology
         self.at_end.callback(runner.close)
         if model.run_eagerly and (needs_state or self.team.size > 1):
             build_eagerly(model, mode, source.example)
         if self.team.size > 1:
-            plan = runner.step.plan
+            plan = runner.plan
             facts = describe_model(model, mode) | {"the strategy": plan.strategy}
             facts |= {"XLA": plan.xla, "the step's need of rows": runner.step.wants}
             facts |= {"the rows of a micro-batch": str(plan.micro_batch_size)}
@@ -217,7 +209,3 @@ class Call:
             return Sharded(own, self.team, prefix)
         assert own is not None
         return same_on_all_ranks(own, self.team, prefix)
-
-    def _warn_of_padding(self, inputs_padded: bool) -> None:
-        if message := padding_warning(self.model, inputs_padded):
-            warn(message)

@@ -29,6 +29,8 @@ def check_call(given: SimpleNamespace) -> list[Finding]:
     with warnings.catch_warnings(record=True) as caught, ExitStack() as at_end:
         warnings.simplefilter("always")
         try:
+            arguments.check_model(given.model, "fit")
+            arguments.refuse_overrides(given.model, "fit")
             if isinstance(given.validation_data, Iterator):
                 given.validation_data = None
                 findings.append(_unread("validation_data"))
@@ -47,7 +49,6 @@ def check_call(given: SimpleNamespace) -> list[Finding]:
 
 def _check_model_alone(given: SimpleNamespace, at_end: ExitStack) -> list[Finding]:
     model = given.model
-    arguments.check_model(model, "fit")
     call = Call("predict", given, Team(), at_end)
     inputs = symbolic(model, "input")
     tensors = keras.tree.flatten(inputs)

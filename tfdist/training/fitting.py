@@ -19,7 +19,6 @@ from tfdist.training.checkpoints.identity import identify
 from tfdist.training.checkpoints.keeper import Keeper
 from tfdist.training.checkpoints.resuming import open_storage, require_same_run
 from tfdist.training.runner import Runner
-from tfdist.training.trial import quicker_runner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +32,8 @@ class Fit:
     resumes_from: str
 
 
-def prepare_fit(call: Call, given: SimpleNamespace, may_try: bool = False) -> Fit:
-    """`given` has every argument of `tfdist.fit`. With `may_try`, steps may be run and undone."""
+def prepare_fit(call: Call, given: SimpleNamespace) -> Fit:
+    """`given` has every argument of `tfdist.fit`."""
     began, model, seed = time.monotonic(), given.model, given.seed
     _check_arguments(given)
     storage = open_storage(given, call.team)
@@ -71,8 +70,6 @@ def prepare_fit(call: Call, given: SimpleNamespace, may_try: bool = False) -> Fi
     epochs = arguments.capped("epochs", given.epochs, keras.config.max_epochs())
     # A saved run may be resumed for more epochs, and must round alike throughout.
     training = call.runner("train", source, reading, kept, one_epoch=epochs == 1 and not kept)
-    if may_try:
-        training = quicker_runner(call, training, reading, epochs)
     validation = call.runner("test", held_out, held_out_reading) if held_out else None
     identity = identify(call, given, seed, training, storage.saved) if kept else {}
     if storage.saved:

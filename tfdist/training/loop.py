@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Container
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -17,9 +16,9 @@ from tfdist.data.source import Source
 from tfdist.errors import warn
 from tfdist.hardware.description import is_cpu
 from tfdist.model.internals import restored_epoch
+from tfdist.planning.decide import with_times
 from tfdist.planning.plan import Plan
 from tfdist.planning.spent import advise
-from tfdist.planning.tuning import rows_a_device
 from tfdist.training.breaks import SIGTERM_STATUS, Pause, Paused
 from tfdist.training.call import Call
 from tfdist.training.fitting import Fit
@@ -31,7 +30,7 @@ def train(call: Call, fit: Fit) -> keras.callbacks.History:
     model, keeper = call.model, fit.keeper
     events, progress = _start(call, fit.training, fit.epochs)
     history = model.history
-    history.plan = fit.training.step.plan
+    history.plan = fit.training.plan
     model.stop_training = False
     events.on_train_begin()
     first = call.team.from_chief("beginning", int(restored_epoch(model) or fit.initial_epoch))
@@ -44,12 +43,12 @@ def train(call: Call, fit: Fit) -> keras.callbacks.History:
             keeper.finish()
         except Paused as paused:
             _pause(call, fit, progress, paused.reason)
-    history.plan = fit.training.step.plan  # XLA may have failed on the first step
+    history.plan = fit.training.plan  # a setback may have brought a new one
     if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built and fit.epochs > 0:
         model.optimizer.finalize_variable_values(model.trainable_weights)
     events.on_train_end(at.logs or (at.history[-1][1] if at.history else None))
     call.align(fit.training)
-    history.plan = _with_times(call, fit)
+    history.plan = _timed_plan(call, fit)
     if history.plan.advice and call.verbose != 0:
         print(f"tfdist: {history.plan.advice}", flush=True)
     return history
@@ -104,15 +103,15 @@ def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress)
     return not last
 
 
-def _with_times(call: Call, fit: Fit) -> Plan:
-    training, plan = fit.training, fit.training.step.plan
+def _timed_plan(call: Call, fit: Fit) -> Plan:
+    training, plan = fit.training, fit.training.plan
     values = sum(math.prod(weight.shape) for weight in call.model.trainable_weights)
     with call.team.stepping(training.step.exchanges):
         a_step = training.step.exchange_seconds(values)
     spent = call.stopwatch.read(a_step and a_step * training.steps_timed)
     steps = sum(runner.steps_timed for runner in (training, fit.validation) if runner)
-    rows = rows_a_device(plan, training.source.example.rows)
-    return replace(plan, spent=spent, advice=advise(spent, steps, rows, is_cpu(plan.devices[0])))
+    rows = plan.rows_a_device(training.source.example.rows)
+    return with_times(plan, spent, advise(spent, steps, rows, is_cpu(plan.devices[0])))
 
 
 def _pause(call: Call, fit: Fit, progress: Progress, reason: Pause) -> None:

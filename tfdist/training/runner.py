@@ -14,16 +14,18 @@ import numpy as np
 from tfdist.cluster.team import Team
 from tfdist.data.batch import Block
 from tfdist.data.feed import Feed
-from tfdist.data.source import Source
-from tfdist.engines.base import Engine
-from tfdist.errors import InputError, OutOfMemory, warn
-from tfdist.model.calls import Mode, compile_marks, has_own_step, same_objects
+from tfdist.engines.base import Engine, Step, Workload
+from tfdist.errors import InputError, warn
+from tfdist.hardware.description import Hardware
+from tfdist.model.calls import compile_marks, has_own_step, same_objects
+from tfdist.planning.facts import Request
+from tfdist.planning.plan import Plan
 from tfdist.planning.step_checks import varying_shapes
 from tfdist.training.breaks import Breaks, Pause, Paused
 from tfdist.training.callbacks import BatchHooks
-from tfdist.training.memory import Memory
 from tfdist.training.progress import Progress
 from tfdist.training.stopwatch import Stopwatch
+from tfdist.training.supervisor import Supervisor
 
 # How long a compiled run should last: Ctrl-C and the progress bar wait for it to end.
 _RUN_SECONDS = 0.2
@@ -42,16 +44,15 @@ class Runner:
         self,
         model: keras.Model,
         engine: Engine,
-        mode: Mode,
-        source: Source,
+        workload: Workload,
+        hardware: Hardware,
+        request: Request,
         steps: int | None,
         callbacks: Sequence[keras.callbacks.Callback],
-        prefix: str,
         team: Team,
-        memory: Memory,
         stopwatch: Stopwatch,
-        one_epoch: bool,
     ) -> None:
+        mode, source, prefix = workload
         self._model, self._mode, self._team, self.source = model, mode, team, source
         self._hooks = BatchHooks(callbacks, mode, team)
         if source.endless and steps is None and not self._hooks.every_batch:
@@ -59,19 +60,15 @@ class Runner:
                 f"The {prefix}data never ends, so this call would not. Pass "
                 f"{_STEPS_ARGUMENTS.get(mode, 'steps')}, or do not repeat the data."
             )
-        self._memory, self._stopwatch = memory, stopwatch
-        self._prepare = stopwatch.on("compile")(
-            partial(engine.prepare, mode, source, prefix, memory.size)
-        )
-        self.step = self._prepare()
+        self._stopwatch = stopwatch
+        self.supervisor = Supervisor(model, engine, workload, hardware, request, stopwatch)
         self._compiled_with = compile_marks(model, mode)
         self.steps = steps or source.batches
-        self.step.expect(self.steps if one_epoch else None)
         one_by_one = self._hooks.every_batch or not self.step.loops
         self.feed = Feed(
             source,
             steps,
-            engine.place,
+            partial(engine.place, self.plan),
             one_by_one=one_by_one,
             may_reside=engine.can_hold(source.example),
             limits=self.step.limits,
@@ -84,6 +81,14 @@ class Runner:
         # Without those that had to be compiled first.
         self.steps_timed = 0
 
+    @property
+    def plan(self) -> Plan:
+        return self.supervisor.plan
+
+    @property
+    def step(self) -> Step:
+        return self.supervisor.step
+
     def results(self, epoch: int, progress: Progress | None, done: int = 0) -> Iterator[Any]:
         """Run an epoch, of which `done` steps have run before a checkpoint.
 
@@ -91,7 +96,8 @@ class Runner:
         """
         marks = compile_marks(self._model, self._mode)
         if not same_objects(marks, self._compiled_with):  # a callback has compiled the model again
-            self.step, self._compiled_with = self._prepare(), marks
+            self.supervisor.renew()
+            self._compiled_with = marks
         self.agree()
         with closing(self.feed.epoch(epoch)) as blocks, self._releasing():
             for block in self._stopwatch.waiting_for(blocks):
@@ -150,31 +156,21 @@ class Runner:
         # Keras runs one more batch when asked to stop before an epoch's first.
         steps = 1 if self._stopped else min(self._run_length, self.breaks.steps_allowed())
         stop, began = min(block.stop, position + steps), time.monotonic()
-        reached, result = self._run_within_memory(block, position, stop)
+        if self.step.outdated():
+            self.supervisor.renew()
+        attempt = partial(self._run_timed, block, position, stop)
+        reached, result = self.supervisor.run(attempt, block.rows)
         if block.order is not None:
             self._pace(reached - position, time.monotonic() - began)
         if self._hooks.every_batch:
             self.step.release()
         return reached, result
 
-    def _run_within_memory(self, block: Block, start: int, stop: int) -> tuple[int, Any]:
-        if self.step.outdated():
-            self.step = self._prepare()
-        while True:
-            try:
-                return self._run_timed(block, start, stop)
-            except OutOfMemory as error:
-                if not self._memory.halve(self.step.plan, block.rows, error):
-                    continue
-            # Outside the handler, whose traceback holds on to the failed step's memory.
-            self.step.release()
-            self.step = self._prepare()
-
-    def _run_timed(self, block: Block, start: int, stop: int) -> tuple[int, Any]:
-        compilations, began = self.step.compilations, time.monotonic()
-        with self._team.stepping(self.step.exchanges):
-            reached, result = self.step.run(block, start, stop, self._hooks.halt_on_nan)
-        compiled = self.step.compilations > compilations
+    def _run_timed(self, block: Block, start: int, stop: int, step: Step) -> tuple[int, Any]:
+        compilations, began = step.compilations, time.monotonic()
+        with self._team.stepping(step.exchanges):
+            reached, result = step.run(block, start, stop, self._hooks.halt_on_nan)
+        compiled = step.compilations > compilations
         self._stopwatch.seconds["compile" if compiled else "steps"] += time.monotonic() - began
         self.steps_timed += 0 if compiled else reached - start
         return reached, result

@@ -3,36 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from tfdist.data.batch import Batch
-from tfdist.data.source import Source
 from tfdist.engines import reuse
-from tfdist.engines.base import Sizing, Step
+from tfdist.engines.base import Step, Workload
+from tfdist.engines.deferral import deferring_if_large
 from tfdist.engines.jax.mesh import Mesh
 from tfdist.engines.jax.piece_loop import PieceLoop
 from tfdist.engines.jax.programs import Programs, flat_state
 from tfdist.engines.jax.state import Replicated, Sharded, is_split, settle_kin
 from tfdist.engines.jax.steps import JaxStep
-from tfdist.engines.jax.survey import survey_step
+from tfdist.engines.jax.survey import Survey, survey_step
 from tfdist.errors import HardwareError, InputError, act_on, warn
 from tfdist.hardware.description import Hardware, is_cpu
-from tfdist.model.calls import Mode, has_own_step, jit_obstacle
+from tfdist.model.calls import has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
 from tfdist.model.forward import PureModel, new_spare_seed
-from tfdist.model.internals import all_layers
-from tfdist.model.jit_choice import declines_xla
-from tfdist.model.lazy import lazy
-from tfdist.model.pieces import Pieces, act_on_pieces, scores_by_row
-from tfdist.model.splitting import evident_obstacle, find_split_rules
-from tfdist.planning.plan import Plan
+from tfdist.model.pieces import Pieces, scores_by_row
+from tfdist.model.splitting import SplitRules, find_split_rules
+from tfdist.planning.facts import StepTraits
+from tfdist.planning.plan import Plan, Topology
+from tfdist.planning.reasons import Reason, Why
+from tfdist.planning.splitting import SplitFacts, Unproven
 from tfdist.planning.step_checks import check_step
 from tfdist.planning.strategy import choose_strategy
-from tfdist.planning.tuning import StepTraits, tune_plan, unsplit_warning, with_pieces
 
 # Keras marks these supports_jit=False for TensorFlow's sake. RandomCrop's mark holds on JAX too.
 _AUGMENTATIONS = {
@@ -44,14 +42,17 @@ _AUGMENTATIONS = {
 }
 
 
+class _Holders(NamedTuple):
+    """A mesh, and the two ways to hold a model's state on it. A call's steps share them."""
+
+    mesh: Mesh
+    replicated: Replicated
+    sharded: Sharded
+
+
 class JaxEngine:
     def __init__(
-        self,
-        model: keras.Model,
-        hardware: Hardware,
-        strategy: Any,
-        compression: str | None,
-        reason: str | None,
+        self, model: keras.Model, hardware: Hardware, strategy: Any, compression: str | None
     ) -> None:
         if not isinstance(strategy, str):
             raise InputError(
@@ -64,89 +65,56 @@ class JaxEngine:
                 'Remove it and pass strategy="sharded", or train with `model.fit`.'
             )
         self._model, self._hardware = model, hardware
-        self._eager = (
-            "the model runs eagerly" if model.run_eagerly else jit_obstacle(model, _AUGMENTATIONS)
-        )
-        chosen = choose_strategy(hardware, strategy)
-        self._chosen = replace(chosen, reason=reason or chosen.reason)
-        # A mesh or a TPU has no use without the compiler.
-        if declines_xla(model) and chosen.replicas == 1 and hardware.reached != "TPU":
-            self._eager = self._eager or "jit_compile=False was asked for"
-        traits = StepTraits(
-            jit_compile=bool(model.jit_compile),
-            split_obstacle=self._eager,
-            xla_obstacle=self._eager,
-        )
-        self._plan = tune_plan(self._chosen, traits, hardware)
-        self._mesh = Mesh(self._plan.devices, self._plan.ranks > 1 and not self._eager)
-        if compression and self._plan.ranks > 1:
+        self.requested: str | Topology = strategy
+        self._offered = choose_strategy(hardware, strategy)
+        self._eager = _reason_to_run_eagerly(model, hardware, self._offered)
+        self._holders: dict[tuple[str, ...], _Holders] = {}
+        if compression and self._offered.ranks > 1:
             warn(
                 "On JAX the compiler exchanges the gradients, in the dtype that it computes them "
                 'in, so compression has no effect. For smaller ones, use "mixed_bfloat16".'
             )
-        self._replicated, self._sharded = Replicated(self._mesh), Sharded(self._mesh)
+
+    def inspect(self, workload: Workload) -> StepTraits:
+        demands = evident_demands(self._model, workload.source)
+        act_on(check_step(demands, self._offered, self._hardware))
+        return StepTraits(
+            eager=self._eager,
+            convolutions=self._survey(workload).has_convolutions,
+            split_by="sharded" if any(map(is_split, self._model.weights)) else None,
+        )
+
+    def split_facts(self, workload: Workload, replicas: int) -> SplitFacts:
+        """Whether micro-batches are exact. A split between devices needs no proof on JAX."""
+        mode = workload.mode
+        if has_own_step(self._model, mode):
+            obstacle: Any = Unproven(type(self._model).__name__, f"{mode}_step")
+        else:
+            obstacle = self._split_rules(workload).obstacle
+        # The step's work is counted from its profile.
+        return SplitFacts(work=0, share=0 if obstacle else 1, unproven=(obstacle,) * bool(obstacle))
+
+    def build(self, workload: Workload, plan: Plan) -> Step:
+        model, mode, survey = self._model, workload.mode, self._survey(workload)
+        holders, splits = self._holders_for(plan), plan.strategy == "sharded" and plan.xla
+        state = holders.sharded if splits else holders.replicated
+        settle_kin(model, splitting=splits)
+        state.settle(model)
+        programs = self._programs(workload, plan, state) if plan.xla else None
+        # Inside an XLA loop, a CPU's convolutions are many times slower.
+        slow_in_loop = survey.has_convolutions and is_cpu(plan.devices[0])
+        loops = mode != "predict" and plan.xla and not slow_in_loop
+        memory = self._hardware.device_memory
+        return JaxStep(model, mode, plan, state, programs, loops, survey.limits, memory)
 
     def repair(self) -> None:
         """JAX always links XLA."""
 
-    def place(self, arrays: Any, row_axis: int | None = None) -> Any:
-        return self._mesh.place(arrays, row_axis)
+    def place(self, topology: Topology, arrays: Any, row_axis: int | None = None) -> Any:
+        return self._holders_for(topology).mesh.place(arrays, row_axis)
 
     def can_hold(self, example: Batch) -> bool:
         return True
-
-    def prepare(self, mode: Mode, source: Source, prefix: str, size: Sizing) -> Step:
-        model, example = self._model, source.example
-        act_on(check_step(evident_demands(model, source), self._plan, self._hardware))
-        key = self._plan.devices, self._plan.ranks, example.layout
-        if (survey := reuse.recall(model, mode, key)) is None:
-            with lazy():
-                placed = self.place(example)
-                survey = survey_step(model, mode, example, placed, prefix, bool(self._eager))
-            reuse.keep(model, mode, key, survey)
-        plan = size(self._plan, "sharded" if any(map(is_split, model.weights)) else None)
-        plan = with_pieces(plan, example.rows)
-        state = (
-            self._sharded if plan.strategy == "sharded" and not self._eager else self._replicated
-        )
-        settle_kin(model, splitting=state is self._sharded)
-        state.settle(model)
-        programs, obstacle = None, self._eager
-        if not self._eager:
-            programs, obstacle = self._programs(mode, plan, example, state)
-        plan = act_on_pieces(model, mode, plan, obstacle)
-        self._warn_of_differences(mode)
-        # Inside an XLA loop, a CPU's convolutions are many times slower.
-        slow_in_loop = survey.has_convolutions and is_cpu(plan.devices[0])
-        loops = mode != "predict" and not self._eager and not slow_in_loop
-        memory = self._hardware.device_memory
-        return JaxStep(model, mode, plan, state, programs, loops, survey.limits, memory)
-
-    def _programs(
-        self, mode: Mode, plan: Plan, example: Batch, state: Replicated | Sharded
-    ) -> tuple[Programs, str | None]:
-        """With what keeps them from working in the plan's micro-batches, if anything does."""
-        model, rows = self._model, plan.micro_batch_size
-        key = plan.devices, plan.ranks, plan.strategy == "sharded", rows
-        if (kept := reuse.recall(model, mode, key)) is None:
-            loop, obstacle = self._piece_loop(mode, example, rows) if rows else (None, None)
-            slots = state.slots(flat_state(model, mode))
-            kept = Programs(model, mode, self._mesh, slots, loop), obstacle
-            reuse.keep(model, mode, key, kept)
-        return kept
-
-    def _piece_loop(
-        self, mode: Mode, example: Batch, rows: int
-    ) -> tuple[PieceLoop | None, str | None]:
-        model, training, spare_seed = self._model, mode == "train", new_spare_seed()
-        if has_own_step(model, mode):
-            return None, f"the model has its own {mode}_step"
-        if obstacle := evident_obstacle(all_layers(model), example):
-            return None, obstacle
-        with lazy():
-            rules = find_split_rules(PureModel(model, spare_seed), example, training, True, rows)
-        pieces = Pieces(rows, rules, training, mode != "predict" and scores_by_row(model))
-        return None if rules.obstacle else PieceLoop(pieces, self._mesh, spare_seed), rules.obstacle
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         parts = [np.atleast_1d(part) for part in parts]
@@ -157,12 +125,59 @@ class JaxEngine:
             )
         return np.concatenate(parts)
 
-    def _warn_of_differences(self, mode: Mode) -> None:
-        if mode == "train" and has_own_step(self._model, mode):
-            warn(
-                f"{type(self._model).__name__} has its own train_step, which tfdist runs as it is "
-                "written, on the global batch. Not guaranteed: that it applies sample or class "
-                "weights. To be sure of that, override compute_loss instead."
-            )
-        if self._eager and self._chosen.replicas > 1:
-            warn(unsplit_warning(mode, self._chosen, str(self._eager)))
+    def _holders_for(self, topology: Topology) -> _Holders:
+        # An eager step runs on one device of this process, whatever the topology offers.
+        devices = topology.devices[:1] if self._eager else topology.devices
+        if devices not in self._holders:
+            mesh = Mesh(devices, topology.ranks > 1 and not self._eager)
+            self._holders[devices] = _Holders(mesh, Replicated(mesh), Sharded(mesh))
+        return self._holders[devices]
+
+    def _survey(self, workload: Workload) -> Survey:
+        model, offered, (mode, source, prefix) = self._model, self._offered, workload
+        example = source.example
+        key = offered.devices, offered.ranks, example.layout
+        survey: Survey | None = reuse.recall(model, mode, key)
+        if survey is None:
+            with deferring_if_large(model, self._hardware, offered):
+                placed = self.place(offered, example)
+                survey = survey_step(model, mode, example, placed, prefix, bool(self._eager))
+            reuse.keep(model, mode, key, survey)
+        return survey
+
+    def _split_rules(self, workload: Workload) -> SplitRules:
+        model, mode, example = self._model, workload.mode, workload.source.example
+        key = "rules", example.layout, example.rows
+        rules: SplitRules | None = reuse.recall(model, mode, key)
+        if rules is None:
+            pure = PureModel(model, new_spare_seed())
+            with deferring_if_large(model, self._hardware, self._offered):
+                rules = find_split_rules(pure, example, mode == "train", True)
+            reuse.keep(model, mode, key, rules)
+        return rules
+
+    def _programs(self, workload: Workload, plan: Plan, state: Replicated | Sharded) -> Programs:
+        model, mode, rows = self._model, workload.mode, plan.micro_batch_size
+        key = plan.devices, plan.ranks, plan.strategy == "sharded", rows
+        programs: Programs | None = reuse.recall(model, mode, key)
+        if programs is None:
+            mesh, loop = self._holders_for(plan).mesh, None
+            if rows:
+                scored = mode != "predict" and scores_by_row(model)
+                pieces = Pieces(rows, self._split_rules(workload), mode == "train", scored)
+                loop = PieceLoop(pieces, mesh, new_spare_seed())
+            programs = Programs(model, mode, mesh, state.slots(flat_state(model, mode)), loop)
+            reuse.keep(model, mode, key, programs)
+        return programs
+
+
+def _reason_to_run_eagerly(
+    model: keras.Model, hardware: Hardware, topology: Topology
+) -> Reason | None:
+    if model.run_eagerly:
+        return Why.RUNS_EAGERLY()
+    if jit_obstacle(model):  # for which Keras itself has turned jit_compile off
+        return jit_obstacle(model, _AUGMENTATIONS)
+    # A mesh or a TPU has no use without the compiler.
+    alone = topology.replicas == 1 and hardware.reached != "TPU"
+    return Why.JIT_COMPILE_OFF() if alone and not model.jit_compile else None

@@ -18,7 +18,7 @@ from tfdist.engines.jax.programs import flat_state, stateless_step
 from tfdist.errors import CheckError, Finding
 from tfdist.model.calls import Mode, build_optimizer, call_model, has_own_step
 from tfdist.model.outputs import checked_loss
-from tfdist.model.refusal import DATA_ERRORS, refusal
+from tfdist.model.refusal import DATA_ERRORS, model_errors, refusal
 from tfdist.planning.step_checks import OR_TENSORFLOW
 
 
@@ -51,7 +51,7 @@ def survey_step(
 
     try:
         if has_own_step(model, mode):
-            with suppress(Exception):  # such a model need not even have a `call`
+            with suppress(*model_errors()):  # such a model need not even have a `call`
                 build()
             traced = _trace_own_step(model, mode, placed, eager)
         else:

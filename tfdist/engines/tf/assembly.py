@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import keras
 import tensorflow as tf
@@ -20,14 +19,12 @@ from tfdist.engines.tf.split_step import SplitStep
 from tfdist.engines.tf.steps import CompiledStep, untraceable
 from tfdist.engines.tf.survey import Survey
 from tfdist.engines.tf.tpu_step import TpuStep
-from tfdist.errors import InputError
+from tfdist.errors import warn
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.hardware.launcher import current_job
-from tfdist.model.batch_norm import batch_norm_layers
-from tfdist.model.calls import Mode, jit_obstacle
+from tfdist.model.calls import Mode
 from tfdist.model.forward import PureModel, new_spare_seed
 from tfdist.model.internals import all_layers
-from tfdist.model.jit_choice import declines_xla
 from tfdist.model.lazy import is_lazy
 from tfdist.model.lazy_tf import held
 from tfdist.model.pieces import Pieces, scores_by_row
@@ -35,28 +32,13 @@ from tfdist.model.splitting import (
     SplitRules,
     evident_obstacle,
     find_split_rules,
-    uses_half_precision,
 )
 from tfdist.model.state import state_of
 from tfdist.planning.plan import Plan
+from tfdist.planning.plan_checks import cannot_cut
 from tfdist.planning.step_checks import Demands
-from tfdist.planning.tuning import StepTraits, pools_by_weight, tune_plan
 
 _ALL_ROWS = 2**30
-
-
-class Assembled(NamedTuple):
-    step: CompiledStep | TpuStep
-    # What keeps the step from splitting its batches over devices, and into micro-batches.
-    split_obstacle: str | None
-    piece_obstacle: str | None
-
-
-def cannot_cut(obstacle: str) -> InputError:
-    return InputError(
-        f'strategy="pipeline" cannot cut this model into stages, because {obstacle}. Pass '
-        'strategy="sharded", which splits the weights of any model.'
-    )
 
 
 @dataclass(kw_only=True)
@@ -83,7 +65,7 @@ class Assembly:
     def settle(self) -> list[tf.Variable]:
         """Gives the step's variables memory, and returns what then holds them."""
         model, plan, trains = self.model, self.plan, self.mode == "train"
-        if self.must_cut and (obstacle := self._evident_obstacle() or self._too_few_layers()):
+        if self.must_cut and (obstacle := self._evident_obstacle()):
             raise cannot_cut(obstacle)
         state = list(state_of(model, self.mode).values())
         if plan.link and trains and model.trainable_weights and not self._evident_obstacle():
@@ -95,7 +77,7 @@ class Assembly:
             placement.settle(model, self.mode, plan, self.example)
         return [held(variable) for variable in state if not is_lazy(variable)]
 
-    def assemble(self) -> Assembled:
+    def assemble(self) -> CompiledStep | TpuStep:
         split, obstacle = None, self._evident_obstacle()
         piece_obstacle = obstacle or self._recomputation_obstacle()
         if self.splits and not obstacle:
@@ -110,14 +92,13 @@ class Assembly:
             obstacle = obstacle or (piece_obstacle if split and not split.pieces else None)
         if obstacle and self._shards:
             placement.gather(self._shards.elsewhere)
-        piece_obstacle = piece_obstacle or obstacle
-        plan = replace(self.plan, micro_batch_size=None) if piece_obstacle else self.plan
-        plan = tune_plan(plan, self._traits(obstacle), self.hardware)
-        step = self._step(plan, None if obstacle else split)
+        if obstacle and (self.plan.replicas > 1 or self.plan.micro_batch_size):
+            warn(f"The {self.mode} step runs on one device, because {obstacle}.")
+        step = self._step(self.plan, None if obstacle else split)
         step.extra_variables = {f"untracked {i}": v for i, v in enumerate(self.survey.untracked)}
         if split and not obstacle:
             step.extra_variables["spare seed"] = split.spare_seed
-        return Assembled(step, obstacle, piece_obstacle)
+        return step
 
     @property
     def _is_pipeline(self) -> bool:
@@ -139,11 +120,6 @@ class Assembly:
             return "it draws from tf.random, not keras.random, so no pass can be computed again"
         return None
 
-    def _too_few_layers(self) -> str | None:
-        if sum(len(weight.shape) > 1 for weight in self.model.weights) < 2:
-            return "it has fewer than two layers with weights"
-        return None
-
     def _split_step(self, in_pieces: bool) -> SplitStep:
         model, plan, training = self.model, self.plan, self.mode == "train"
         spare_seed = new_spare_seed()
@@ -163,7 +139,7 @@ class Assembly:
             spare_seed=spare_seed,
             gradient_dtypes=self.survey.gradient_dtypes,
             pieces=pieces,
-            pooled=pools_by_weight(plan),
+            pooled=plan.pools_by_weight,
         )
 
     def _piece_loop(self, pure: PureModel, rules: SplitRules, rows: int | None) -> PieceLoop | None:
@@ -188,20 +164,6 @@ class Assembly:
         error = trial.trace_failure(self.place(self.example))
         return None if error is None else untraceable(error)
 
-    def _traits(self, split_obstacle: str | None) -> StepTraits:
-        model, survey, layers = self.model, self.survey, all_layers(self.model)
-        return StepTraits(
-            trains=self.mode == "train",
-            jit_compile=bool(model.jit_compile),
-            split_obstacle=split_obstacle,
-            xla_obstacle=survey.xla_obstacle or _xla_obstacle(model),
-            convolutions=survey.has_convolutions,
-            extremes=survey.trains_through_extreme,
-            checks_data=survey.checks.others,
-            half_precision=uses_half_precision(layers),
-            batch_statistics=self.mode == "train" and bool(batch_norm_layers(layers)),
-        )
-
     def _step(self, plan: Plan, split: SplitStep | None) -> CompiledStep | TpuStep:
         model, mode = self.model, self.mode
         if self._on_tpu:
@@ -213,12 +175,3 @@ class Assembly:
         by_rows = self.strategy is not None and not self._is_pipeline
         replicas = MirroredReplicas(self.strategy) if by_rows else OneReplica()
         return CompiledStep(model, mode, plan, (split, replicas) if split else None, xla_loops)
-
-
-def _xla_obstacle(model: keras.Model) -> str | None:
-    scoped = any(isinstance(held(v), tf.distribute.DistributedValues) for v in model.variables)
-    if declines_xla(model):
-        return "jit_compile=False was asked for"
-    return jit_obstacle(model) or (
-        "the variables were made in a strategy's scope" if scoped else None
-    )

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfdist.engines.tf.replicas import Replicas
+from tfdist.engines.tf.replica_protocol import Replicas
 from tfdist.hardware.description import is_cpu
 
 Kind = TypeVar("Kind")

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfdist.data.batch import Batch
 from tfdist.data.shares import part_sizes
 from tfdist.engines.tf.programs import trace
-from tfdist.engines.tf.replicas import Part, Result
+from tfdist.engines.tf.replica_protocol import Part, Result
 from tfdist.engines.tf.scopes import losses_undivided
 
 

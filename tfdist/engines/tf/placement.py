@@ -21,9 +21,9 @@ from tfdist.model.footprint import footprint_of
 from tfdist.model.lazy import is_lazy
 from tfdist.model.lazy_tf import allocate, held
 from tfdist.model.state import state_of
+from tfdist.planning.dataflow import Profile
 from tfdist.planning.layouts import homes
 from tfdist.planning.plan import Plan
-from tfdist.planning.tuning import pools_by_weight
 
 
 class _Split(NamedTuple):
@@ -50,7 +50,7 @@ def device_of(variable: keras.Variable) -> str:
 
 def settle(model: keras.Model, mode: Mode, plan: Plan, example: Batch) -> None:
     """Give the step's variables memory where the plan wants them."""
-    if not pools_by_weight(plan):
+    if not plan.pools_by_weight:
         gather(list(state_of(model, mode).values()))
         return
     if is_from_scope(model):
@@ -61,8 +61,8 @@ def settle(model: keras.Model, mode: Mode, plan: Plan, example: Batch) -> None:
     split = _Split(plan.strategy, plan.devices)
     if mode != "train" and all(_split_of(weight) == split for weight in model.weights):
         return  # as training has laid it out
-    profile = profile_step(model, mode, example) if plan.strategy == "pipeline" else ""
-    uses = () if isinstance(profile, str) else profile.uses
+    profile = profile_step(model, mode, example) if plan.strategy == "pipeline" else None
+    uses = profile.uses if isinstance(profile, Profile) else ()
     numbers = homes(plan.strategy, footprint_of(model, mode, example).weights, uses, plan.replicas)
     devices = {id(w): plan.devices[n] for w, n in zip(model.weights, numbers, strict=True)}
     for optimizer in internals.all_optimizers(model) if mode == "train" else ():

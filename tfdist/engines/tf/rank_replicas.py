@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfdist.engines.tf.replicas import Part, Result
+from tfdist.engines.tf.replica_protocol import Part, Result
 from tfdist.model.forward import Forward
 
 # Integers travel in pieces of 16 bits, which float32 holds exactly.

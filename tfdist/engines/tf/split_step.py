@@ -26,7 +26,7 @@ from tfdist.engines.tf.gradients import add_gradients, sum_gradients, unrounded
 from tfdist.engines.tf.piece_loop import PieceLoop, PiecewisePass
 from tfdist.engines.tf.placement import device_of
 from tfdist.engines.tf.rank_shards import RankShards
-from tfdist.engines.tf.replicas import Part, Replicas
+from tfdist.engines.tf.replica_protocol import Part, Replicas
 from tfdist.errors import warn
 from tfdist.model import internals
 from tfdist.model.batch_norm import PaddingWouldCount, batch_norm_layers, global_statistics

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from tfdist.engines.tf.programs import hide_rows
-from tfdist.engines.tf.replicas import Part, Result
+from tfdist.engines.tf.replica_protocol import Part, Result
 
 
 def even_parts(array: tf.Tensor, count: int) -> list[tf.Tensor]:

@@ -6,7 +6,6 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,18 +32,16 @@ from tfdist.engines.tf.programs import (
     to_host,
     trace,
 )
-from tfdist.engines.tf.replicas import Replicas
+from tfdist.engines.tf.replica_protocol import Replicas
 from tfdist.engines.tf.retrying import Snapshot, updating_last
 from tfdist.engines.tf.scopes import is_from_scope, outside_any_scope
 from tfdist.engines.tf.split_step import SplitStep
 from tfdist.engines.tf.stages import CannotCut
-from tfdist.errors import OutOfMemory, warn
+from tfdist.errors import OutOfMemory, XlaRefused, warn
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.calls import Mode, keras_step, resets_as_keras_does
-from tfdist.model.forward import is_seed
 from tfdist.model.refusal import DATA_ERRORS, refusal
 from tfdist.planning.plan import Plan
-from tfdist.planning.tuning import for_steps, pools_by_weight, unsplit_warning, without_splitting
 
 # XLA compiles each shape anew. A first, a usual and a last batch size get that; others do not.
 _XLA_SHAPES_A_CALL = 3
@@ -98,7 +95,6 @@ class CompiledStep(Step):
         xla_loops: bool,
     ) -> None:
         self.plan = plan
-        self._put_off: Plan | None = None  # the plan with XLA, while a brief call does without
         self.loops = mode != "predict"
         self._model: Callable[[], keras.Model] = weakref.ref(model)
         self._mode, self._split, self._xla_loops = mode, split, xla_loops
@@ -123,14 +119,6 @@ class CompiledStep(Step):
         self._first_specs, self._xla_specs = first_specs, set()
         self._variants.clear()
         self._moves = placement.moves()
-
-    def expect(self, steps: int | None) -> None:
-        tuned = self._put_off or self.plan
-        compiled = any(variant.xla for variant in self._programs)
-        # The same seed gives other draws under XLA, and those must not hang on a call's length.
-        draws = any(map(is_seed, self._model().variables)) or bool(self.extra_variables)
-        self.plan = for_steps(tuned, None if compiled or draws else steps)
-        self._put_off = None if self.plan is tuned else tuned
 
     def exchange_seconds(self, values: int) -> float | None:
         devices = self.plan.devices
@@ -180,7 +168,7 @@ class CompiledStep(Step):
             if not variant.xla:
                 raise
             before.restore()  # XLA fails before any weight changes, but not before the loss counts
-            return self._run_without_xla(error, block, start, halt_on_nan)
+            raise XlaRefused(error.message) from error
         self._programs[variant] = program
         return result
 
@@ -198,7 +186,7 @@ class CompiledStep(Step):
 
     def _compile(self, block: Block, variant: Variant) -> Any:
         self.compilations += 1
-        model, step, pooled = self._model, self._step(variant), pools_by_weight(self.plan)
+        model, step, pooled = self._model, self._step(variant), self.plan.pools_by_weight
         # XLA takes all its memory before it changes anything.
         may_stop_midway = self._mode == "train" and (pooled or not variant.xla)
 
@@ -216,36 +204,16 @@ class CompiledStep(Step):
     def _stop_splitting(self, error: Exception) -> None:
         """Seen where a seed or BatchNormalization is updated inside a `cond` or a loop."""
         assert self._split is not None
-        obstacle = untraceable(error)
-        warn(unsplit_warning(self._mode, self.plan, obstacle))
-        plan = replace(self.plan, micro_batch_size=None)
-        self.plan, self._split = without_splitting(plan, obstacle, str(self._split[0].home)), None
+        warn(f"The {self._mode} step runs on one device, because {untraceable(error)}.")
+        self._split = None
         self._variants.clear()
-
-    def _run_without_xla(
-        self, error: tf.errors.OpError, block: Block, start: int, halt_on_nan: bool
-    ) -> tuple[int, Any]:
-        with_xla = self.plan
-        reason = f"{with_xla.reason}, but XLA failed to compile the step"
-        self.plan = replace(with_xla, xla=False, reason=reason)
-        try:
-            result = self.run(block, start, start + 1, halt_on_nan)
-        except BaseException:
-            self.plan = with_xla  # XLA was not to blame
-            raise
-        warn(
-            "XLA cannot compile this model's step, so it runs without; the result is the same. "
-            "Set `model.supports_jit = False` to skip the attempt. XLA says: "
-            + " ".join(error.message.split())[:300]
-        )
-        return result
 
     def _variant(self, block: Block) -> Variant:
         specs = batch_specs(block)
         # A batch with fewer rows than replicas runs whole, so no replica is ever empty.
         split = self._split is not None and rows_of(specs) >= self._split[1].count
         xla: Any = None
-        spans_devices = pools_by_weight(self.plan) and not split
+        spans_devices = self.plan.pools_by_weight and not split
         if not spans_devices and self._wants_xla(specs, looped=block.order is not None):
             xla = "parts" if split else "loop" if self._xla_loops else "step"
         return Variant(

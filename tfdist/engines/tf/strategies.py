@@ -13,8 +13,9 @@ from tfdist.engines.tf.scopes import is_default, is_from_scope, outside_any_scop
 from tfdist.errors import HardwareError, InputError
 from tfdist.hardware.description import Hardware
 from tfdist.hardware.tf_devices import short_name
-from tfdist.planning.plan import Plan
-from tfdist.planning.strategy import choose_strategy, spans_ranks
+from tfdist.planning.plan import Topology
+from tfdist.planning.reasons import Reason, Why
+from tfdist.planning.strategy import spans_ranks
 
 _NAMES = {
     tf.distribute.MirroredStrategy: "mirrored",
@@ -27,8 +28,8 @@ _NAMES = {
 
 def find_strategy(
     model: keras.Model, hardware: Hardware, requested: Any
-) -> tuple[Plan, tf.distribute.Strategy | None]:
-    """No strategy is needed where the plan runs on the model's own device."""
+) -> tuple[str | Topology, tf.distribute.Strategy | None]:
+    """What `strategy=` and the model's scope ask for, and the user's strategy object if any."""
     with outside_any_scope():
         own = model.distribute_strategy
     if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not own:
@@ -39,7 +40,7 @@ def find_strategy(
     if isinstance(requested, tf.distribute.Strategy) and spans_ranks(requested):
         requested = "multi_worker"  # its cluster is this process's only one
     if isinstance(requested, tf.distribute.Strategy):
-        return _adopt(requested, hardware, f"a {type(requested).__name__} was passed")
+        return _adopt(requested, hardware, Why.STRATEGY_PASSED(type(requested).__name__))
     if not isinstance(requested, str):
         raise InputError(
             f'strategy is {requested!r}. Pass a name such as "auto", or a tf.distribute.Strategy.'
@@ -51,18 +52,28 @@ def find_strategy(
         )
     joint = requested == "auto" and hardware.processes > 1
     if requested in ("auto", _name(own)) and is_from_scope(model) and not joint:
-        return _adopt(own, hardware, f"the model is in the scope of a {type(own).__name__}")
-    plan = choose_strategy(hardware, requested)
-    if plan.strategy == "tpu":
-        return plan, tpu_system.local_strategy()
-    return plan, mirrored_strategy(plan.devices) if len(plan.devices) > 1 else None
+        return _adopt(own, hardware, Why.IN_SCOPE(type(own).__name__))
+    return requested, None
+
+
+def strategy_for(
+    topology: Topology, hardware: Hardware, adopted: tf.distribute.Strategy | None
+) -> tf.distribute.Strategy | None:
+    """The strategy that runs a topology's replicas; None for the model's own device, or a rank."""
+    if topology.devices == (hardware.first_device,):
+        return None
+    if adopted is not None:
+        return adopted
+    if topology.strategy == "tpu":
+        return tpu_system.local_strategy()
+    return mirrored_strategy(topology.devices)
 
 
 def _adopt(
-    strategy: tf.distribute.Strategy, hardware: Hardware, reason: str
-) -> tuple[Plan, tf.distribute.Strategy | None]:
+    strategy: tf.distribute.Strategy, hardware: Hardware, reason: Reason
+) -> tuple[str | Topology, tf.distribute.Strategy | None]:
     if is_default(strategy):
-        return choose_strategy(hardware, "single"), None
+        return "single", None
     name = _name(strategy)
     if name is None:
         raise HardwareError(
@@ -77,14 +88,14 @@ def _adopt(
             f"The strategy uses {', '.join(missing)}, but TensorFlow has only "
             f'{", ".join(sorted(present))}. Name devices that exist, or use strategy="auto".'
         )
-    plan = Plan(
+    topology = Topology(
         strategy=name,
         backend="tensorflow",
         replicas=len(devices),
         devices=devices,
-        reason=reason,
+        strategy_reasons=(reason,),
     )
-    return plan, None if devices == (hardware.first_device,) else strategy
+    return topology, strategy
 
 
 def _name(strategy: tf.distribute.Strategy) -> str | None:

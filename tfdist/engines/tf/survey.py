@@ -32,6 +32,7 @@ from tfdist.model.internals import all_layers
 from tfdist.model.outputs import checked_loss
 from tfdist.model.refusal import DATA_ERRORS, refusal
 from tfdist.model.watching import calls_watched
+from tfdist.planning.reasons import Reason, Why
 from tfdist.planning.step_checks import Demands
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
@@ -71,17 +72,17 @@ class Survey:
         return bool(self.op_types & _UNSEEDED_OPS)
 
     @property
-    def xla_obstacle(self) -> str | None:
+    def xla_obstacle(self) -> Reason | None:
         if self.calls_python:
-            return "the step calls Python"
+            return Why.CALLS_PYTHON()
         if self.has_text:
-            return "the step handles text"
+            return Why.HANDLES_TEXT()
         if self.has_ragged_or_sparse:
-            return "the step has ragged or sparse tensors"
+            return Why.RAGGED_OR_SPARSE()
         if self.uses_tf_random:
-            return "it would ignore the seeds of tf.random"
+            return Why.TF_RANDOM()
         if self.op_types & {"CheckNumerics", "CheckNumericsV2"}:
-            return "it would skip tf.debugging.check_numerics"
+            return Why.CHECKS_NUMERICS()
         return None
 
 

@@ -23,7 +23,7 @@ def identify(
     call: Call, given: SimpleNamespace, seed: int, training: Runner, saved: dict[str, Any] | None
 ) -> dict[str, Any]:
     """`saved` is the checkpoint that the call resumes from."""
-    source, plan, optimizer = training.source, training.step.plan, call.model.optimizer
+    source, plan, optimizer = training.source, training.plan, call.model.optimizer
     facts = {
         "the seed of the shuffle": seed,
         "initial_epoch": int(given.initial_epoch),

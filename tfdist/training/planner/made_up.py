@@ -15,6 +15,7 @@ from tfdist.errors import InputError
 from tfdist.model.calls import call_model
 from tfdist.model.inputs import declared_inputs, symbolic
 from tfdist.model.lazy import lazy
+from tfdist.model.refusal import model_errors
 
 # The shape of a row of targets, given that of the output. The last is a time and an event.
 _LIKE_OUTPUT, _LABELS = (lambda shape: shape), (lambda shape: shape[:-1])
@@ -55,7 +56,8 @@ def _is_whole(outputs: Any) -> bool:
 
 def _inferred_outputs(model: keras.Model, inputs: Any) -> Any:
     """None unless the layers tell every size. It saves a large model a trace of several seconds."""
-    with suppress(Exception), lazy():  # a trace will meet the same error, and report it
+    # A trace will meet the same error, and report it. Keras wraps some in a RuntimeError.
+    with suppress(RuntimeError, *model_errors()), lazy():
         if _is_whole(outputs := model.compute_output_spec(inputs)):
             return outputs
     return None

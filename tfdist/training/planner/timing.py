@@ -19,11 +19,12 @@ from tfdist.hardware.catalogue import Device
 from tfdist.hardware.description import is_cpu, kind_of
 from tfdist.model.reading import reading_for
 from tfdist.model.state import state_of
+from tfdist.planning.facts import Facts
 from tfdist.planning.forecast import Run
-from tfdist.planning.plan import POOLED, Plan, Range
+from tfdist.planning.plan import Plan, Range
 from tfdist.training.call import Call
 from tfdist.training.planner.made_up import repeated
-from tfdist.training.restoring import restoring
+from tfdist.training.planner.restoring import restoring
 from tfdist.training.runner import Runner
 
 # The first window warms the caches and sets the loop's pace, and does not count.
@@ -34,7 +35,8 @@ _TABLE_BYTES, _TABLE_STEPS = 2**26, 2000
 
 
 class Timing(NamedTuple):
-    plan: Plan
+    # What the engine has found of the step, and what running it has shown.
+    facts: Facts
     start: Range
     step: Range
 
@@ -50,13 +52,14 @@ def time_steps(twin: keras.Model, example: Batch, plan: Plan, run: Run) -> Timin
         verbose=0,
         callbacks=None,
         sharded_input=False,
-        strategy=plan.strategy if plan.strategy in POOLED else "auto",
+        strategy="auto",
         micro_batch_size=plan.micro_batch_size or "auto",
     )
     with ExitStack() as at_end:
         at_end.enter_context(restoring(state_of(twin, "train").values()))
         clock = _Clock()
         call = Call("fit", given, Team(), at_end)
+        call.topology = plan.topology
         reading = reading_for(twin, "train", None, run.batch_size, shuffle=True)
         whole = run.epochs == 1 and table.rows == run.rows
         runner = call.runner("train", call.open(table, reading), reading, one_epoch=whole)
@@ -67,7 +70,7 @@ def time_steps(twin: keras.Model, example: Batch, plan: Plan, run: Run) -> Timin
     trim = len(windows) // 4  # one interruption should not widen the range
     step = Range(windows[trim], windows[-1 - trim])
     start = max(0.0, clock.compiling - clock.compiling_steps * step.low)
-    return Timing(runner.step.plan, Range(start, start), step)
+    return Timing(runner.supervisor.facts, Range(start, start), step)
 
 
 def probe_device(name: str, dtype: str) -> Device:

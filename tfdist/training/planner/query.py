@@ -16,7 +16,7 @@ _MOST = 10**15
 
 
 @dataclass(frozen=True)
-class Request:
+class Query:
     catalogue: Catalogue
     # By name. None is this machine.
     machines: dict[str, Machine | None]
@@ -24,7 +24,7 @@ class Request:
     run: Run
 
     @classmethod
-    def checked(cls, hardware: Any, batch_size: Any, rows: Any, epochs: Any, price: Any) -> Request:
+    def checked(cls, hardware: Any, batch_size: Any, rows: Any, epochs: Any, price: Any) -> Query:
         catalogue = load_catalogue()
         names = hardware if isinstance(hardware, list | tuple) else [hardware]
         if not names:

@@ -1,0 +1,171 @@
+"""The one place where a `Plan` is made. Everything here is a pure function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tfdist.hardware.description import Hardware
+from tfdist.planning.facts import Facts, Request
+from tfdist.planning.gain import reason_for_one_gpu
+from tfdist.planning.memory import Footprint, Layout, usual_micro_batch
+from tfdist.planning.plan import Forecast, Plan, Topology
+from tfdist.planning.reasons import Listing, Reason, Why
+from tfdist.planning.sizing import Sizing, size
+from tfdist.planning.spent import Spent
+from tfdist.planning.strategy import choose_strategy, on_one_device, pooled
+from tfdist.planning.tuning import choose_xla
+
+
+def decide(hardware: Hardware, facts: Facts, request: Request) -> Plan:
+    """Choose the strategy, the micro-batches and XLA for one step.
+
+    If the step fits in no way, the plan is the way that comes nearest, and its `fits` is False.
+    """
+    sizing = _sized(hardware, facts, request)
+    topology = sizing.topology if sizing else first_topology(hardware, facts, request)
+    topology = _narrowed(hardware, facts, request, topology)
+    micro_batch_size, piece_reason = _micro_batch(facts, request, topology, sizing)
+    xla, xla_reason = choose_xla(hardware, facts, request, topology, bool(micro_batch_size))
+
+    is_split = topology.replicas > 1 or micro_batch_size
+    analysis = facts.split if is_split and topology.backend == "tensorflow" else None
+    reasons = [*_whole_batch_reasons(facts, topology), piece_reason]
+    if analysis and analysis.unproven:
+        reasons.append(Why.RUNS_WHOLE(analysis.share, Listing(analysis.unproven)))
+    if sizing and facts.profile_obstacle:
+        reasons.append(Why.NOT_ESTIMATED(facts.profile_obstacle))
+    return Plan(
+        **vars(topology),
+        xla=xla,
+        micro_batch_size=micro_batch_size,
+        split_share=_split_share(facts, topology),
+        unproven=analysis.unproven if analysis else (),
+        step_reasons=tuple(filter(None, [*reasons, xla_reason])),
+        fits=False if sizing and not sizing.fits else None,
+    )
+
+
+def with_forecast(plan: Plan, forecast: Forecast) -> Plan:
+    """The same choices, with what `tfdist.plan` expects them to take."""
+    return replace(plan, **vars(forecast))
+
+
+def with_times(plan: Plan, spent: Spent, advice: str | None) -> Plan:
+    """The same choices, with where the time of a finished call went."""
+    return replace(plan, spent=spent, advice=advice)
+
+
+def needs_profile(hardware: Hardware, facts: Facts, request: Request) -> bool:
+    """Whether `decide` needs the step's activations or arithmetic, which take a trace to count."""
+    if facts.footprint.profile or facts.profile_obstacle:
+        return False
+    topology = first_topology(hardware, facts, request)
+    counts_work = topology.backend == "jax" and _may_take_one_gpu(hardware, request, topology)
+    return counts_work or not _clearly_fits(hardware, facts)
+
+
+def needs_split(hardware: Hardware, facts: Facts, request: Request) -> bool:
+    """Whether `decide` needs `Facts.split`, which takes an analysis of the step's graph."""
+    if facts.split or facts.traits.eager:
+        return False
+    plan = decide(hardware, facts, request)
+    return bool(plan.micro_batch_size) or (plan.backend == "tensorflow" and plan.replicas > 1)
+
+
+def first_topology(hardware: Hardware, facts: Facts, request: Request) -> Topology:
+    """The topology that `decide` starts from, before memory and work are weighed."""
+    topology, traits = request.keep or choose_strategy(hardware, request.strategy), facts.traits
+    if traits.eager and topology.backend == "jax":  # TensorFlow can still split the weights
+        return _for_eager_step(hardware, topology, traits.eager)
+    # Gathering a split model only to score it could cost more memory than there is.
+    if traits.split_by and facts.mode != "train" and request.leaves_choice:
+        several = topology.replicas > 1
+        return pooled(topology, traits.split_by, Why.SPLIT_ALREADY()) if several else topology
+    return topology
+
+
+def footprint_for(facts: Facts, request: Request) -> Footprint:
+    """The step's footprint, with what limits its splitting under this request."""
+    whole_batches = bool(facts.batch_norm) and request.micro_batch_size is None
+    return replace(facts.footprint, split=facts.split, whole_batches=whole_batches)
+
+
+def _clearly_fits(hardware: Hardware, facts: Facts) -> bool:
+    return hardware.device_memory is None or facts.generous_bytes <= hardware.device_memory
+
+
+def _sized(hardware: Hardware, facts: Facts, request: Request) -> Sizing | None:
+    """The way in which the step fits, or None if it is so small that any way does."""
+    if _clearly_fits(hardware, facts):
+        return None
+    footprint, topology = footprint_for(facts, request), first_topology(hardware, facts, request)
+    return size(footprint, topology, hardware, facts.rows, request.leaves_choice)
+
+
+def _narrowed(hardware: Hardware, facts: Facts, request: Request, topology: Topology) -> Topology:
+    """One device in the place of several that the step cannot use, or would not gain from."""
+    if facts.traits.eager:
+        return _for_eager_step(hardware, topology, facts.traits.eager)
+    if not _may_take_one_gpu(hardware, request, topology):
+        return topology
+    reason = reason_for_one_gpu(hardware, facts, topology.replicas)
+    if reason is None:
+        return topology
+    single = on_one_device(topology, hardware, reason)
+    needed = Layout(facts.footprint, single).memory(facts.rows).total
+    fits = _clearly_fits(hardware, facts) or needed <= (hardware.device_memory or 0)
+    return single if fits else topology
+
+
+def _may_take_one_gpu(hardware: Hardware, request: Request, topology: Topology) -> bool:
+    # Logical CPU devices are there to rehearse on, however slow that is.
+    on_gpus = (topology.strategy, hardware.reached) == ("mirrored", "GPU")
+    return on_gpus and request.leaves_choice and request.micro_batch_size is None
+
+
+def _for_eager_step(hardware: Hardware, topology: Topology, cause: Reason) -> Topology:
+    if topology.strategy == "single" or topology.ranks > 1 or topology.pools_by_weight:
+        return topology
+    return on_one_device(topology, hardware, Why.NEEDS_ONE_DEVICE(cause))
+
+
+def _whole_batch_reasons(facts: Facts, topology: Topology) -> Iterator[Reason]:
+    if facts.traits.eager and topology.ranks > 1:
+        yield Why.EACH_RANK_RUNS_ALL(facts.traits.eager)
+    elif facts.traits.eager and topology.replicas > 1:
+        yield Why.DEVICES_TAKE_TURNS(facts.traits.eager)
+
+
+def _micro_batch(
+    facts: Facts, request: Request, topology: Topology, sizing: Sizing | None
+) -> tuple[int | None, Reason | None]:
+    """The rows that a device works on at once, or None for all; and a reason, if one is due."""
+    rows = request.micro_batch_size or (sizing and sizing.micro_batch_size)
+    rows, reason = rows or usual_micro_batch(topology, facts.rows), None
+    if facts.ran_out_at:
+        rows, reason = -(-facts.ran_out_at // 2), Why.RAN_OUT_OF_MEMORY()
+    elif rows is None or rows >= topology.rows_a_device(facts.rows):
+        return None, None
+    if obstacle := _micro_batch_obstacle(facts, request, topology):
+        return None, Why.WHOLE_BATCH(obstacle)
+    return rows, reason
+
+
+def _micro_batch_obstacle(facts: Facts, request: Request, topology: Topology) -> Reason | None:
+    if facts.traits.eager:
+        return facts.traits.eager
+    if facts.batch_norm and request.micro_batch_size is None:
+        return Why.BATCH_STATISTICS(facts.batch_norm)
+    # On TensorFlow, what is not proven runs on the whole batch, between the micro-batches.
+    if topology.backend == "jax" and facts.split and facts.split.unproven:
+        return Why.MIXES_ROWS(facts.split.unproven[0])
+    return None
+
+
+def _split_share(facts: Facts, topology: Topology) -> float | None:
+    if topology.replicas == 1 or facts.traits.eager:
+        return 0.0
+    if topology.backend == "jax":  # XLA partitions the whole step
+        return 1.0
+    return facts.split.share if facts.split else None

@@ -1,0 +1,112 @@
+"""What the user must be told of a plan: that it cannot run, or runs otherwise than was asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tfdist.errors import CheckError, Finding, InputError
+from tfdist.hardware.catalogue import Machine
+from tfdist.hardware.description import Hardware
+from tfdist.planning.decide import first_topology, footprint_for
+from tfdist.planning.facts import Facts, Request
+from tfdist.planning.gain import MOST_OF_THE_WORK
+from tfdist.planning.plan import Plan
+from tfdist.planning.reasons import Listing, Why
+from tfdist.planning.remedies import micro_batch_too_large, too_large
+from tfdist.planning.sizing import size
+from tfdist.planning.strategy import choose_strategy
+
+
+def refusal_for_size(
+    hardware: Hardware, facts: Facts, request: Request, machines: Iterable[Machine]
+) -> CheckError:
+    """The error for a step that fits in no way. It may name one of `machines` as a remedy."""
+    footprint, topology = footprint_for(facts, request), first_topology(hardware, facts, request)
+    return CheckError(
+        too_large(footprint, topology, hardware, facts.rows, request.leaves_choice, machines)
+    )
+
+
+def require_stages(facts: Facts, request: Request) -> None:
+    """Refuse to train a pipeline that was asked for by name, if the model cannot be cut."""
+    if request.strategy != "pipeline" or facts.mode != "train":
+        return
+    if facts.traits.eager:
+        raise cannot_cut(facts.traits.eager)
+    if sum(len(weight.shape) > 1 for weight in facts.footprint.weights) < 2:
+        raise cannot_cut("it has fewer than two layers with weights")
+
+
+def cannot_cut(cause: object) -> InputError:
+    return InputError(
+        f'strategy="pipeline" cannot cut this model into stages, because {cause}. Pass '
+        'strategy="sharded", which splits the weights of any model.'
+    )
+
+
+def plan_warnings(
+    hardware: Hardware, facts: Facts, request: Request, plan: Plan
+) -> Iterator[Finding | str]:
+    if facts.traits.eager and choose_strategy(hardware, request.strategy).replicas > 1:
+        yield _eager_warning(facts, plan)
+    for reason in plan.step_reasons:
+        # A pipeline's own micro-batches only keep its devices busy, and nobody asked for them.
+        if reason.kind is Why.WHOLE_BATCH and (request.micro_batch_size or not facts.batch_norm):
+            yield (
+                f"The {facts.mode} step works on all of a batch at once, not in micro-batches, "
+                f"because {reason.details[0]}. The result is that of stock Keras; if memory is "
+                "short, lower batch_size."
+            )
+    if request.micro_batch_size:
+        yield from _micro_batch_warnings(hardware, facts, request, plan)
+
+
+def retry_obstacle(facts: Facts, request: Request, plan: Plan, rows: int) -> str | None:
+    """What to tell the user if a step that had no room for `rows` at once may not take fewer."""
+    smaller = f"micro_batch_size={-(-rows // 2)}"
+    if rows == 1:
+        return 'Use shorter rows, mixed precision, or strategy="sharded" on more devices.'
+    if request.micro_batch_size:
+        return f'Pass {smaller}, or "auto".'
+    if facts.batch_norm:
+        return (
+            f'Lower batch_size, or pass {smaller} if BatchNormalization "{facts.batch_norm}" may '
+            "take its statistics from each micro-batch, which gives another model."
+        )
+    if plan.ranks > 1:
+        return f"The ranks cannot retry a step together: pass {smaller}."
+    return None
+
+
+def _eager_warning(facts: Facts, plan: Plan) -> str:
+    where, choice = "on one device", '; pass strategy="single" to choose this yourself'
+    if plan.ranks > 1:
+        where, choice = "whole on each rank, at the speed of one", ""
+    elif plan.pools_by_weight:
+        where = "on one device at a time, where each weight lies"
+    return (
+        f"The {facts.mode} step runs {where}, because {facts.traits.eager}. The result is that of "
+        f"stock Keras{choice}."
+    )
+
+
+def _micro_batch_warnings(
+    hardware: Hardware, facts: Facts, request: Request, plan: Plan
+) -> Iterator[Finding | str]:
+    asked, room = request.micro_batch_size, hardware.device_memory
+    if plan.micro_batch_size and facts.batch_norm:
+        yield (
+            f'BatchNormalization "{facts.batch_norm}" takes its statistics from micro-batches of '
+            f"{asked} rows, so the model differs from one device's. For the same model, leave out "
+            "micro_batch_size, freeze the layer, or use LayerNormalization or GroupNormalization."
+        )
+    if plan.micro_batch_size and facts.split and facts.split.share < MOST_OF_THE_WORK:
+        yield (
+            f"Micro-batches save little memory here, because {1 - facts.split.share:.0%} of the "
+            f"{facts.mode} step's work needs all of a batch at once: {Listing(plan.unproven)}. "
+            "If memory is short, lower batch_size."
+        )
+    if asked and room is not None and facts.generous_bytes > room:
+        sizing = size(footprint_for(facts, request), plan.topology, hardware, facts.rows, False)
+        if (needed := sizing.layout.memory(facts.rows, asked).total) > room:
+            yield micro_batch_too_large(asked, needed, sizing, room)
