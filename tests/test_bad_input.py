@@ -186,3 +186,18 @@ def test_evaluate_and_predict_refuse_bad_input_too():
         tfdist.predict(quick_mlp(), X[:, :2])
     with pytest.raises(tfdist.TfdistError, match="must be a Keras 3 model"):
         tfdist.predict(X, X)
+
+
+def test_a_model_whose_own_fit_would_be_left_out_is_refused_unless_that_fit_calls_tfdist():
+    class Scaling(keras.Sequential):
+        def fit(self, x, y):
+            return tfdist.fit(self, x / 2, y, verbose=0)
+
+    model = Scaling([keras.Input((5,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with pytest.raises(tfdist.TfdistError, match=r"overrides fit.*Scaling.fit = keras.Model.fit"):
+        tfdist.fit(model, *regression())
+    assert not tfdist.check(model, *regression()).ok
+    assert model.fit(*regression()).history["loss"]
+    Scaling.fit = keras.Model.fit
+    assert tfdist.check(model, *regression()).ok

@@ -53,15 +53,72 @@ def test_importing_tfdist_loads_no_framework():
     assert printed == "[]\n"
 
 
-def test_an_explicit_jit_compile_is_seen_if_keras_was_imported_first():
-    code = """
-        import keras, tfdist
-        from tfdist.model.jit_choice import declines_xla
-        model = keras.Sequential()
-        model.compile(jit_compile=False)
-        print(declines_xla(model))
+@pytest.mark.parametrize("first", ["keras", "tfdist"])
+def test_neither_importing_tfdist_nor_a_call_replaces_anything(first):
+    code = f"""
+        import sys, warnings
+
+        def of_python():
+            hooks = sys.exit, sys.excepthook, warnings.showwarning
+            return [*hooks, *(each for each in sys.meta_path if "tfdist" in repr(each))]
+
+        def of_keras():
+            kinds = keras.Model, keras.Variable, keras.losses.Loss, keras.Optimizer, keras.Metric
+            owners = {{owner for kind in kinds for owner in kind.__mro__}}
+            found = {{(o, name): value for o in owners for name, value in vars(o).items()}}
+            return {{key: value for key, value in found.items() if callable(value)}}
+
+        python = of_python()
+        import {first}
+        import keras, numpy
+        stock = of_keras()
+        import tfdist
+        assert of_python() == python and of_keras() == stock
+        assert all("tfdist" not in getattr(getattr(each, "__code__", None), "co_filename", "")
+                   .split("site-packages")[-1] for each in stock.values())
+        with tfdist.lazy():
+            model = keras.Sequential([keras.Input((40,)), keras.layers.Dense(40)])
+        model.compile("sgd", "mse")
+        tfdist.fit(model, numpy.ones((4, 40)), numpy.ones((4, 40)), verbose=0)
+        after = of_keras()
+        print(of_python() == python, [key for key in after if after[key] is not stock.get(key)])
         """
-    assert run_python(code) == "True\n"
+    assert run_python(code) == "True []\n"
+
+
+def nodes(kind):
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, kind):
+                yield path.relative_to(PACKAGE).as_posix(), node
+
+
+def test_only_decide_makes_a_plan():
+    def makes_plan(call):
+        function = ast.unparse(call.func).rpartition(".")[2]
+        if function == "replace" and call.args:
+            return ast.unparse(call.args[0]).endswith("plan")
+        return function == "Plan"
+
+    assert {path for path, call in nodes(ast.Call) if makes_plan(call)} == {"planning/decide.py"}
+
+
+def test_no_exception_is_caught_wholesale_to_go_on_without_it():
+    def catches_all(kind):
+        return kind is None or ast.unparse(kind) in ("Exception", "BaseException")
+
+    found = {
+        path
+        for path, handler in nodes(ast.ExceptHandler)
+        if catches_all(handler.type) and not isinstance(handler.body[-1], ast.Raise)
+    }
+    found |= {
+        path
+        for path, call in nodes(ast.Call)
+        if ast.unparse(call.func).endswith("suppress") and any(map(catches_all, call.args))
+    }
+    # These hand the error on: to the reading thread, and to all ranks as a finding.
+    assert found - {"data/prefetch.py", "cluster/horovod.py"} == set()
 
 
 @pytest.mark.parametrize("name", ["fit", "evaluate", "predict"])

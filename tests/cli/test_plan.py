@@ -53,7 +53,7 @@ def test_a_survival_config_is_planned_on_its_training_rows(succeeds, patients, t
     flags = "--data", tmp_path / "p.csv", "--split", "split", "--hardware", "kaggle-t4x2", "--json"
     (plan,) = json.loads(succeeds("plan", "--config", DEEPHIT, *flags).out)["plans"]
     # 1,200 rows in batches of 128, for 100 epochs.
-    assert (plan["steps"], plan["strategy"], plan["notes"]) == (1000, "mirrored", [])
+    assert (plan["steps"], plan["strategy"], plan["notes"]) == (1000, "single", [])
 
 
 @pytest.mark.parametrize(

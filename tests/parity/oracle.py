@@ -143,7 +143,7 @@ def assert_parity(case, engine):
         with pytest.raises(tfdist.TfdistError, match=r"cannot hold text.*\[text-tensor\]"):
             case.run(fit)
         return
-    if engine.in_pieces and case.batch_statistics:  # the contract's one exception
+    if engine.micro_batch_size != "auto" and case.batch_statistics:  # the contract's one exception
         with pytest.warns(tfdist.TfdistWarning, match="statistics from micro-batches"):
             assert all(np.isfinite(value).all() for value in case.run(fit).values())
         engine = engine.at_once

@@ -8,9 +8,11 @@ import pytest
 from tests.planning.test_sizing import MB, MODEL, gpus, sized
 from tfdist.hardware.catalogue import Device
 from tfdist.planning.dataflow import Growth, Use
-from tfdist.planning.forecast import Run, with_bill, with_estimate, with_memory
+from tfdist.planning.decide import decide, with_forecast
+from tfdist.planning.facts import Facts, Request
+from tfdist.planning.forecast import Run, forecast_memory, with_bill, with_estimate
 from tfdist.planning.memory import Array, Layout
-from tfdist.planning.plan import Plans, Range
+from tfdist.planning.plan import Forecast, Plans, Range
 from tfdist.planning.sizing import largest_batch
 from tfdist.planning.strategy import choose_strategy
 
@@ -19,10 +21,11 @@ CARD = Device(kind="GPU", memory=0, tflops_float32=1, memory_gb_per_s=1e4, link_
 
 
 def forecast(count=1, megabytes=1000, device=CARD, model=MODEL, name="card"):
-    hardware = gpus(count, megabytes)
-    plan = replace(choose_strategy(hardware, "auto"), machine=name, precision="float32")
-    plan = with_memory(plan, hardware, model, RUN, ())
-    return with_estimate(plan, model, RUN, device) if plan.fits else plan
+    hardware, facts = gpus(count, megabytes), Facts(rows=RUN.batch_size, footprint=model)
+    plan = decide(hardware, facts, Request(strategy="mirrored" if count > 1 else "auto"))
+    found = forecast_memory(hardware, facts, plan, RUN, ())
+    found = with_estimate(found, facts, plan, RUN, device) if found.fits else found
+    return with_forecast(plan, replace(found, machine=name, precision="float32"))
 
 
 def test_no_step_is_quicker_than_its_arithmetic_at_the_peak_rate():
@@ -51,7 +54,8 @@ def test_half_precision_is_quicker_and_advised_only_where_the_device_has_it():
 
 
 def test_cost_and_energy_follow_the_hours():
-    plan = with_bill(replace(forecast(2), seconds=Range(1800, 7200)), 250, 3)
+    billed = with_bill(Forecast(seconds=Range(1800, 7200)), 500, 3)
+    plan = replace(forecast(2), seconds=billed.seconds, cost=billed.cost, kwh=billed.kwh)
     assert plan.cost == pytest.approx((1.5, 6)) and plan.kwh == pytest.approx((0.125, 1))
     assert "0.5 to 2 h" in str(plan) and "0.12 to 1 kWh" in str(plan)
 
@@ -90,7 +94,7 @@ def test_a_plan_fits_exactly_when_some_way_of_running_does(seed):
     found = sized(hardware, rows, model)
     assert found.fits == (min(least) <= room) == (found.memory.total <= room)
     if found.fits:
-        assert found.plan.strategy == strategies[[each <= room for each in least].index(True)]
+        assert found.topology.strategy == strategies[[each <= room for each in least].index(True)]
     largest = largest_batch(layouts[0], room)
     assert layouts[0].memory(largest + 1).total > room
     assert not largest or layouts[0].memory(largest).total <= room

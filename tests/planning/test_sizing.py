@@ -61,15 +61,16 @@ def sized(hardware, batch_size=256, model=MODEL, may_split=True):
 def test_a_model_is_split_only_if_micro_batches_cannot_save_it(
     hardware, strategy, micro_batch_size
 ):
-    plan, _, memory, fits = sized(hardware)
-    assert (plan.strategy, plan.micro_batch_size, fits) == (strategy, micro_batch_size, True)
+    layout, rows, memory, fits = sized(hardware)
+    plan = layout.topology
+    assert (plan.strategy, rows, fits) == (strategy, micro_batch_size, True)
     assert memory.total <= hardware.device_memory
     assert ("does not fit on one" in plan.reason) == (strategy in ("sharded", "pipeline"))
 
 
 def test_ranks_are_sharded_over_their_link_and_never_pipelined():
     ranks = gpus(1, 300, "tensorflow", launcher="Open MPI", processes=4, joined=("multi_worker",))
-    plan = sized(ranks).plan
+    plan = sized(ranks).topology
     assert (plan.strategy, plan.link, plan.ranks) == ("sharded", "multi_worker", 4)
     assert not sized(replace(ranks, device_memory=110 * MB)).fits
 

@@ -96,24 +96,12 @@ def test_each_rank_may_have_its_own_sequence_length(strategy, build, targets):
     assert_trains_as_one(build, lambda: [Batches(by_rank[RANK])], global_batches(by_rank), strategy)
 
 
-def test_without_a_mask_padding_is_kept_out_or_warned_of(strategy):
-    def build(mask_zero):
-        keras.utils.set_random_seed(0)
-        stack = [keras.Input((None,), dtype="int32"), layers.Embedding(12, 4, mask_zero=mask_zero)]
-        model = keras.Sequential([*stack, layers.Dense(3, "softmax")])
-        return models.compiled(model, "sgd", "sparse_categorical_crossentropy", metrics=["acc"])
-
-    by_rank = [sequences(r, 2, lambda g, n: g.integers(0, 3, (PART, n))) for r in range(RANKS)]
-    stock, ours = build(mask_zero=True), build(mask_zero=False)
-    options = {"shuffle": False, "verbose": 0, "sharded_input": True, "strategy": strategy}
-    if not ON_TENSORFLOW:
-        with pytest.warns(tfdist.TfdistWarning, match="zeros that the model does not mask"):
-            tfdist.fit(ours, Batches(by_rank[RANK]), **options)
-        return
-    expected = stock.fit(Batches(global_batches(by_rank)), shuffle=False, verbose=0).history
-    found = tfdist.fit(ours, Batches(by_rank[RANK]), **options).history
-    assert_same_weights(ours, stock)
-    np.testing.assert_allclose(found["acc"], expected["acc"], atol=1e-6)
+def test_without_a_mask_padding_is_refused(strategy):
+    stack = [keras.Input((None,), dtype="int32"), layers.Embedding(12, 4), layers.Dense(3)]
+    model = models.compiled(keras.Sequential(stack), "sgd", "sparse_categorical_crossentropy")
+    own = sequences(RANK, 2, lambda random, length: random.integers(0, 3, (PART, length)))
+    with pytest.raises(tfdist.TfdistError, match="zeros that the model does not mask"):
+        tfdist.fit(model, Batches(own), verbose=0, sharded_input=True, strategy=strategy)
 
 
 def test_a_generator_that_runs_out_early_or_yields_nothing_holds_nobody_up(strategy):

@@ -47,10 +47,11 @@ def cannot_cut(cause: object) -> InputError:
 def plan_warnings(
     hardware: Hardware, facts: Facts, request: Request, plan: Plan
 ) -> Iterator[Finding | str]:
-    if facts.traits.eager and choose_strategy(hardware, request.strategy).replicas > 1:
-        yield _eager_warning(facts, plan)
+    offered = choose_strategy(hardware, request.strategy).replicas
+    if facts.traits.eager and offered > 1:
+        yield _eager_warning(facts, plan, offered)
     for reason in plan.step_reasons:
-        # A pipeline's own micro-batches only keep its devices busy, and nobody asked for them.
+        # With BatchNormalization the whole batch is the default, and the plan's reason says so.
         if reason.kind is Why.WHOLE_BATCH and (request.micro_batch_size or not facts.batch_norm):
             yield (
                 f"The {facts.mode} step works on all of a batch at once, not in micro-batches, "
@@ -78,8 +79,9 @@ def retry_obstacle(facts: Facts, request: Request, plan: Plan, rows: int) -> str
     return None
 
 
-def _eager_warning(facts: Facts, plan: Plan) -> str:
-    where, choice = "on one device", '; pass strategy="single" to choose this yourself'
+def _eager_warning(facts: Facts, plan: Plan, offered: int) -> str:
+    where = f"on one device, not on {offered}"
+    choice = '; pass strategy="single" to choose this yourself'
     if plan.ranks > 1:
         where, choice = "whole on each rank, at the speed of one", ""
     elif plan.pools_by_weight:

@@ -66,10 +66,10 @@ def test_convolutions_on_a_cpu_stay_out_of_the_loop(programs):
 
 def test_jit_compile_off_is_obeyed_on_one_device():
     plan = tfdist.fit(mlp(jit_compile=False), X, Y, strategy="single", **QUIET).plan
-    assert not plan.xla and "jit_compile=False was asked for" in plan.reason
+    assert not plan.xla and "jit_compile off" in plan.reason
 
 
-def test_a_model_that_was_saved_with_jit_compile_off_is_compiled(tmp_path):
+def test_a_model_that_was_saved_with_jit_compile_off_is_compiled_for_a_mesh(tmp_path):
     mlp(jit_compile=False).save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
     assert tfdist.fit(model, X, Y, **QUIET).plan.xla and not model.jit_compile
@@ -106,6 +106,7 @@ def test_image_augmentation_is_compiled_and_split():
     stock.fit(images, Y[:16], **QUIET)
     plan = tfdist.fit(ours, images, Y[:16], strategy="mirrored", **QUIET).plan
     assert plan.xla and plan.replicas == 8
+    assert tfdist.fit(build(), images, Y[:16], epochs=0, strategy="single", **QUIET).plan.xla
     assert_same_weights(ours, stock)
 
 
@@ -228,9 +229,8 @@ def of_class(kind):
 def test_an_own_step_is_split_too():
     stock, ours = of_class(OwnStep), of_class(OwnStep)
     expected = stock.fit(X, Y, epochs=2, **QUIET)
-    with pytest.warns(tfdist.TfdistWarning, match="own train_step"):
-        found = tfdist.fit(ours, X, Y, epochs=2, **QUIET)
-    assert found.plan.replicas == 8
+    found = tfdist.fit(ours, X, Y, epochs=2, **QUIET)
+    assert (found.plan.replicas, found.plan.split_share) == (8, 1)
     assert_same_logs(found.history, expected.history)
     assert_same_weights(ours, stock)
 

@@ -44,29 +44,27 @@ def test_the_default_path_is_one_xla_loop_and_a_second_call_compiles_nothing(com
     assert [(v.order_rank, v.xla) for v in compiled] == [(2, "loop"), (0, None)]
 
 
-def test_a_brief_call_does_without_xla_until_a_longer_one_has_compiled_it(compiled, monkeypatch):
+def test_a_brief_call_does_without_xla_whatever_ran_before(compiled, monkeypatch):
     monkeypatch.setattr(tuning, "BRIEF_STEPS", 10)
     stock, ours = mlp(), mlp()
     plans = [
         tfdist.fit(ours, X, Y, epochs=n, strategy="single", **QUIET).plan for n in (1, 1, 2, 1)
     ]
-    assert [plan.xla for plan in plans] == [False, False, True, True]
-    assert "so few steps" in plans[0].reason and len(compiled) == 3
+    assert [plan.xla for plan in plans] == [False, False, True, False]
+    assert "so few steps" in plans[0].reason and len(compiled) == 4  # two for each plan
     stock.fit(X, Y, epochs=5, **QUIET)
     assert_same_weights(ours, stock)
     assert tfdist.fit(mlp(layers.Dropout(0.5)), X, Y, strategy="single", **QUIET).plan.xla
 
 
-def test_jit_compile_off_is_obeyed_though_keras_makes_the_same_of_auto(tmp_path):
+def test_supports_jit_turns_xla_off_where_keras_makes_false_of_auto():
     def uses_xla(model):
         return tfdist.fit(model, X, Y, epochs=0, strategy="single", **QUIET).plan.xla
 
-    model = mlp(jit_compile=False)
-    assert not uses_xla(model)
-    model.compile("sgd", "mse")
+    model = mlp()
     assert model.jit_compile is False and uses_xla(model)
-    model.save(tmp_path / "model.keras")
-    assert uses_xla(keras.saving.load_model(tmp_path / "model.keras"))
+    model.supports_jit = False
+    assert not uses_xla(model)
 
 
 def test_compiling_the_model_again_is_seen():

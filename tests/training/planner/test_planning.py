@@ -183,13 +183,21 @@ def test_several_machines_come_side_by_side_each_with_its_price():
     prices = {"kaggle-t4x2": 2, "Kaggle-P100": 0}
     plans = tfdist.plan(two_output_model(), names, rows=1000, epochs=2, price_per_hour=prices)
     choices = [(plan.strategy, plan.replicas) for plan in plans]
-    assert choices == [("single", 1), ("mirrored", 2), ("single", 1), ("tpu", 8)]
+    assert choices == [("single", 1), ("single", 1), ("single", 1), ("tpu", 8)]
+    assert "too small to gain" in plans[1].reason
     assert plans[3].backend == "jax" and all(plan.xla for plan in plans[1:])
     assert (plans[0].cost, plans[2].cost) == (None, (0, 0))
     assert plans[1].cost == pytest.approx([2 * seconds / 3600 for seconds in plans[1].seconds])
     heading, _, machines, *_ = str(plans).splitlines()
     assert heading == "64 steps of 32 rows" and machines.split() == ["Machine", *names]
     assert str(plans).count("an estimate") == 4
+
+
+def test_a_step_with_enough_work_is_planned_on_both_gpus():
+    with tfdist.lazy():
+        model = mlp(layers.Dense(1024), layers.Dense(1024))
+    plan = tfdist.plan(model, "kaggle-t4x2", batch_size=8192)
+    assert (plan.strategy, plan.replicas) == ("mirrored", 2) and plan.split_share > 0.9
 
 
 def test_targets_are_made_up_for_each_kind_of_loss():
