@@ -3,13 +3,48 @@
 import os
 import sys
 
+import pytest
+
 from tests.launch.jobs import by_hand, mpirun, start, start_by_hand, training, wait
 
 
 def test_an_exception_ends_the_job_and_comes_with_its_rank():
     job = mpirun(training(), FAULT="raise")
     assert job.status and job.seconds_after_the_fault() < 30
-    assert "rank 1 of 2 failed:" in job.output and "ZeroDivisionError" in job.output
+    assert "rank 1 of 2 failed with ZeroDivisionError" in job.output
+    assert "Traceback" in job.output
+
+
+def after_fit(code, **arguments):
+    """A job of two ranks that train, note the time as a fault's, and then run this code."""
+    script = f"""if True:
+        import sys, threading, time
+        originals = sys.exit, sys.excepthook
+        from tests.launch.train import build, data, tfdist
+        tfdist.fit(build(), *data(), verbose=0, **{arguments})
+        print(f"fault at {{time.time()}}", flush=True)
+        {code}
+    """
+    return mpirun([sys.executable, "-c", script])
+
+
+@pytest.mark.parametrize("before", ["", "threading.Thread(target=time.sleep, args=[100]).start();"])
+def test_an_exception_outside_a_call_ends_ranks_that_are_busy(before):
+    job = after_fit(f"{before}1 / 0 if tfdist.rank() else time.sleep(100)")
+    assert job.status and job.seconds_after_the_fault() < 30
+    assert "rank 1 of 2 failed with ZeroDivisionError" in job.output
+
+
+def test_setup_and_fit_leave_exit_and_excepthook_alone():
+    job = after_fit('sys.stdout.write(f"same: {originals == (sys.exit, sys.excepthook)}\\n")')
+    assert job.status == 0 and job.output.count("same: True") == 2, job.output
+
+
+def test_a_rank_that_exits_early_and_well_waits_for_the_chief_and_says_so():
+    code = 'sys.exit(0) if tfdist.rank() else time.sleep(12); print("saved")'
+    job = after_fit(code, stall_timeout=8)
+    assert job.status == 0 and "saved" in job.output, job.output
+    assert "rank 1 has ended its script, and waits for rank 0" in job.output
 
 
 def test_sigkill_ends_a_job_that_no_launcher_watches():
@@ -23,10 +58,16 @@ def test_a_rank_that_skips_the_call_is_named():
     assert job.status and "rank 1 has ended its script" in job.output
 
 
-def test_a_rank_that_exits_with_a_failure_ends_the_job():
+def test_a_rank_that_exits_with_a_failure_after_the_last_call_fails_the_job():
     job = mpirun(training(), FAULT="exit")
     assert job.status and job.seconds_after_the_fault() < 30
-    assert "rank 1 called sys.exit('No room for the model.')" in job.output
+    assert "No room for the model." in job.output
+
+
+def test_a_rank_that_exits_with_a_failure_inside_a_call_ends_the_job():
+    job = mpirun(training(), FAULT="quit")
+    assert job.status and job.seconds_after_the_fault() < 30
+    assert "rank 1 has failed" in job.output and "SystemExit: 3" in job.output
 
 
 def test_a_slow_rank_is_named_and_the_job_goes_on():

@@ -16,6 +16,7 @@ import numpy as np
 
 FAULTS = {
     "raise": lambda: 1 / 0,
+    "quit": lambda: sys.exit(3),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
@@ -52,8 +53,8 @@ if __name__ == "__main__":
     if fault == "leave":
         sys.exit()
     history = tfdist.fit(model, *data(), callbacks=callbacks, **options, **json.loads(sys.argv[1]))
-    if os.environ.get("FAULT") == "exit":
-        sys.exit("No room for the model.") if fault else time.sleep(100)
+    if fault == "exit":
+        sys.exit("No room for the model.")
     stock.fit(*data(), verbose=0, **options)
     pairs = zip(model.get_weights(), stock.get_weights(), strict=True)
     distance = max(np.abs(ours - theirs).max() for ours, theirs in pairs)

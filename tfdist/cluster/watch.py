@@ -6,6 +6,8 @@ thread passes on what it hears.
 
 from __future__ import annotations
 
+import atexit
+import math
 import os
 import sys
 import threading
@@ -16,7 +18,6 @@ from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
 from tfdist.cluster import links
-from tfdist.cluster.exit_code import watch_exit_code
 from tfdist.cluster.stalls import Activity, Status, find_stall
 
 _BEAT_SECONDS = 0.5
@@ -39,8 +40,8 @@ class Watch:
         self.left: set[int] = set()
         self._heard = {peer: (Status("away", 0), time.monotonic()) for peer in peers}
         self._stall_named = False
-        self._pid, self._excepthook, sys.excepthook = os.getpid(), sys.excepthook, self._crash
-        self._exit_code = watch_exit_code()
+        self._pid = os.getpid()
+        atexit.register(self._end_if_crashed)  # `leave` is registered only once joining succeeds
         threading.Thread(target=self._run, name="tfdist-watch", daemon=True).start()
 
     def announce(self, *message: Any, but: int | None = None) -> None:
@@ -107,6 +108,8 @@ class Watch:
 
     def _end_if_overdue(self) -> None:
         now, call = time.monotonic(), self.call
+        if not threading.main_thread().is_alive():  # another thread may hold up `atexit`
+            self._end_if_crashed()
         if self.death and now - self.death[1] > _DEATH_GRACE_SECONDS:
             self._end(self.death[0])
         if call in self.failures and now - self.failures[call][1] > _FAILURE_GRACE_SECONDS:
@@ -116,12 +119,11 @@ class Watch:
         print(f"tfdist: rank {self._rank} ends, because {cause}", file=sys.stderr)
         self._exit(cause)
 
-    def _crash(self, *exception: Any) -> None:
-        if os.getpid() != self._pid:
-            return self._excepthook(*exception)
-        print(f"tfdist: rank {self._rank} of {self._size} failed:", file=sys.stderr)
-        self._excepthook(*exception)
-        self._exit(f"rank {self._rank} failed with {exception[0].__name__}.")
+    def _end_if_crashed(self) -> None:
+        if os.getpid() == self._pid and (error := _uncaught_exception()) is not None:
+            cause = f"rank {self._rank} of {self._size} failed with {type(error).__name__}."
+            print(f"tfdist: {cause}", file=sys.stderr)
+            self._exit(cause)
 
     def _exit(self, cause: str) -> NoReturn:
         """With no clean-up, since MPI's would wait for the other ranks."""
@@ -133,12 +135,29 @@ class Watch:
             os._exit(1)
 
     def leave(self) -> None:
-        """Wait for the other ranks: the frameworks take a process that ends early for dead."""
-        if os.getpid() == self._pid:
-            self.announce("left", self._rank)
-            self.left.add(self._rank)
-            deadline = time.monotonic() + _FAILURE_GRACE_SECONDS
-            while len(self.left) < self._size:
-                if (code := self._exit_code()) and time.monotonic() > deadline:
-                    self._end(f"the script of rank {self._rank} called sys.exit({code!r}).")
-                time.sleep(0.02)
+        """Wait for the other ranks: the frameworks take a process that ends early for dead.
+
+        Python hides the status of `sys.exit` from `atexit`, so a rank that exits with a failure
+        waits too. A rank that needs it stops at once.
+        """
+        if os.getpid() != self._pid:
+            return
+        self._end_if_crashed()
+        self.announce("left", self._rank)
+        self.left.add(self._rank)
+        name_at = time.monotonic() + self.timeout
+        while running := set(range(self._size)) - self.left:
+            if time.monotonic() > name_at and self._rank == min(self.left):
+                name_at = math.inf
+                waiting = f"has ended its script, and waits for rank {min(running)} to end too"
+                print(f"tfdist: rank {self._rank} {waiting}.", file=sys.stderr, flush=True)
+            time.sleep(0.02)
+
+
+def _uncaught_exception() -> BaseException | None:
+    """The exception that has ended the script, which the interpreter has printed by now."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is None or error.__traceback__ is None or hasattr(sys, "ps1"):
+        return None
+    # Test runners leave the exceptions that they catch there too, but further down the stack.
+    return error if error.__traceback__.tb_frame.f_back is None else None
