@@ -38,9 +38,9 @@ _BY_ROW = {
 
 def scores_by_row(model: keras.Model) -> bool:
     """Whether pieces can take the loss and metrics, so the batch's outputs are never all held."""
-    loss: Any = None
-    with suppress(Exception):  # several losses, or a name that only `compile` knows
-        loss = losses.get(model.loss) if isinstance(model.loss, str) else model.loss
+    loss: Any = getattr(model, "loss", None)
+    with suppress(ValueError):  # a name that only `compile` knows
+        loss = losses.get(loss) if isinstance(loss, str) else loss
     plain = type(loss) in _BY_ROW and loss.reduction in _MEANS
     if not (plain or any(loss is function for function in _BY_ROW.values())):
         return False

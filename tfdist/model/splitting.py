@@ -18,6 +18,7 @@ import numpy as np
 from tfdist.data.batch import Batch
 from tfdist.model.batch_norm import fixed_statistics
 from tfdist.model.forward import Forward, PureModel, is_seed
+from tfdist.planning.splitting import Unproven
 
 Merge = Literal["mean", "sum"]
 
@@ -32,7 +33,7 @@ _TOLERANCE, _HALF_PRECISION_TOLERANCE = 5e-3, 5e-2
 class SplitRules:
     """How replicas' side results combine, by their keys in `Forward`, as far as it is known."""
 
-    obstacle: str | None = None
+    obstacle: Unproven | str | None = None
     losses: dict[tuple[int, int], Merge] = field(default_factory=dict)
     updates: dict[int, Merge] = field(default_factory=dict)
 

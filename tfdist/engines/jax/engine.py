@@ -15,6 +15,7 @@ from tfdist.engines.deferral import deferring_if_large
 from tfdist.engines.jax.mesh import Mesh
 from tfdist.engines.jax.piece_loop import PieceLoop
 from tfdist.engines.jax.programs import Programs, flat_state
+from tfdist.engines.jax.rows import prove_split_rules
 from tfdist.engines.jax.state import Replicated, Sharded, is_split, settle_kin
 from tfdist.engines.jax.steps import JaxStep
 from tfdist.engines.jax.survey import Survey, survey_step
@@ -24,7 +25,7 @@ from tfdist.model.calls import has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
 from tfdist.model.forward import PureModel, new_spare_seed
 from tfdist.model.pieces import Pieces, scores_by_row
-from tfdist.model.splitting import SplitRules, find_split_rules
+from tfdist.model.splitting import SplitRules
 from tfdist.planning.facts import StepTraits
 from tfdist.planning.plan import Plan, Topology
 from tfdist.planning.reasons import Reason, Why
@@ -152,7 +153,7 @@ class JaxEngine:
         if rules is None:
             pure = PureModel(model, new_spare_seed())
             with deferring_if_large(model, self._hardware, self._offered):
-                rules = find_split_rules(pure, example, mode == "train", True)
+                rules = prove_split_rules(pure, example, mode == "train")
             reuse.keep(model, mode, key, rules)
         return rules
 

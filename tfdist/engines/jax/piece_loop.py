@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ import keras
 from tfdist.data.batch import Batch
 from tfdist.engines.jax import float16
 from tfdist.engines.jax.mesh import Mesh
+from tfdist.engines.jax.rows import prove_split_rules
+from tfdist.errors import InputError
 from tfdist.model import internals
 from tfdist.model.forward import Forward, PureModel
 from tfdist.model.pieces import Pieces, scored_loss
@@ -57,6 +59,7 @@ class PieceLoop:
         count = -(-rows // (self.pieces.rows * devices))
         size = min(rows, -(-rows // (count * devices)) * devices)
         full = rows // size
+        pieces = self._proven(pure, batch, {size, rows % size} - {0, rows})
 
         halved = set(map(id, internals.weights_cast_to(pure.model, "float16")))
         values = [
@@ -67,7 +70,7 @@ class PieceLoop:
         def work(piece: Batch, number: Any) -> Any:
             def forward() -> Forward:
                 part = self.mesh.split(piece)
-                return self.pieces.forward(pure, values, part, number, piece.rows / rows)
+                return pieces.forward(pure, values, part, number, piece.rows / rows)
 
             # Nothing of a piece is kept for the backward pass, which computes it again.
             return (
@@ -83,6 +86,20 @@ class PieceLoop:
             by_row = jax.tree.map(lambda *parts: jnp.concatenate(parts), by_row, rest[:3])
             sums = jax.tree.map(jnp.add, sums, rest[3:])
         return Forward(*self.mesh.split(by_row), *sums)
+
+    def _proven(self, pure: PureModel, batch: Batch, sizes: set[int]) -> Pieces:
+        """Prove the split for the shapes being traced, on which a layer's Python may branch."""
+        if not sizes:
+            return self.pieces
+        rules = prove_split_rules(pure, batch, self.pieces.training, sizes)
+        if rules.obstacle:
+            raise InputError(
+                f"A batch of {batch.rows} rows cannot be split into micro-batches of "
+                f"{' and '.join(map(str, sorted(sizes)))}, because of {rules.obstacle}. Make that "
+                "layer treat every batch size alike, or pass a micro_batch_size as large as the "
+                "batch."
+            )
+        return replace(self.pieces, rules=rules)
 
 
 def _passing_scores_on(pure: PureModel) -> Any:
