@@ -81,10 +81,7 @@ class Pieces:
             for variable, value in zip(pure.variables, values, strict=True)
         ]
         forward = pure.forward(values, piece.x, self.training)
-        terms = {
-            key: ops.sum(term) * ops.cast(1 if self._adds_up(key) else share, term.dtype)
-            for key, term in forward.losses.items()
-        }
+        terms = {key: self._weighted(key, term, share) for key, term in forward.losses.items()}
         if self.scored:
             scores, metric_updates = self._score(pure, values, piece, forward.outputs)
             terms |= scores
@@ -104,8 +101,11 @@ class Pieces:
         """What one pass over the batch would have left, from the pieces' results put together."""
         return total._replace(updates={i: values[i] + each for i, each in total.updates.items()})
 
-    def _adds_up(self, key: tuple[int, int]) -> bool:
-        return self.rules.losses.get(key) == "sum"
+    def _weighted(self, key: tuple[int, int], term: Any, share: Any) -> Any:
+        merge = self.rules.losses.get(key)
+        if merge == "join":
+            return term
+        return ops.sum(term) * ops.cast(1 if merge == "sum" else share, term.dtype)
 
     def _score(
         self, pure: PureModel, values: Sequence[Any], piece: Batch, outputs: Any

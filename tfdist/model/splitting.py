@@ -20,7 +20,8 @@ from tfdist.model.batch_norm import fixed_statistics
 from tfdist.model.forward import Forward, PureModel, is_seed
 from tfdist.planning.splitting import Unproven
 
-Merge = Literal["mean", "sum"]
+# "join" is for a loss term with one entry a row, which the user's compute_loss must see as such.
+Merge = Literal["mean", "sum", "join"]
 
 _TRIAL_ROWS = 8
 _VALUES_A_ROW = 1 << 18

@@ -10,6 +10,7 @@ from keras import layers, ops
 
 import tfdist
 from tests.parity.mixing import MIXING, AddLoss, Apply, WithState, centre_gradient, clip_gradient
+from tests.parity.models import compiled
 from tests.parity.oracle import ROUNDING
 from tests.support import assert_same_weights, mlp, regression
 from tfdist.data.batch import Batch
@@ -175,6 +176,9 @@ def pool_in_a_later_turn(x):
 
 MIXING_ROWS = {
     "two row axes": lambda x: jnp.einsum("ab,bcd->acd", jnp.tanh(x[:, 0] @ x[:, 0].T), x),
+    "a reshape that deals the rows out": lambda x: x.reshape(SIDE, len(x), SIDE).swapaxes(0, 1),
+    "a concatenation along the rows": lambda x: jnp.vstack([x, -x]).reshape(len(x), 2, -1),
+    "a scatter by row numbers from the data": lambda x: x.at[(x[:, 0, 0] > 0).astype(int)].add(x),
     "a cond on all rows": lambda x: lax.cond(x[..., 0].sum() > 0, jnp.sin, jnp.cos, x),
     "a while on all rows": lambda x: x + count_rows_above_zero(lax.stop_gradient(x)),
     "a scan that pools late": pool_in_a_later_turn,
@@ -284,14 +288,23 @@ def test_the_obstacle_names_the_layer_and_the_primitive():
     assert str(fixed) == 'TypeError on 3 rows in layer "fixed" (Apply)'
 
 
-def test_a_compute_loss_that_could_see_each_rows_term_keeps_the_batch_whole():
-    class Own(keras.Sequential):
-        def compute_loss(self, *arguments):
-            return sum(ops.max(term) for term in self.losses)
+class LargestTerm(keras.Sequential):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ops.mean(ops.square(y - y_pred)) + ops.max(self.losses[0]) - 0.1 * self.losses[1]
 
-    model = Own([AddLoss(lambda x: x[:, 0, 0])])
-    model(X)
-    assert prove(model).obstacle.op == "an add_loss term that is no scalar"
+
+def test_the_users_compute_loss_sees_each_rows_term_and_the_terms_in_order():
+    def build(term):
+        keras.utils.set_random_seed(0)
+        terms = AddLoss(term), AddLoss(ops.mean)
+        return compiled(LargestTerm([keras.Input((5,)), layers.Dense(1), *terms]), "sgd")
+
+    ours, stock, data = build(ops.tanh), build(ops.tanh), regression(43)
+    plan = tfdist.fit(ours, *data, strategy="single", micro_batch_size=5, **QUIET).plan
+    stock.fit(*data, **QUIET)
+    assert plan.micro_batch_size == 5
+    assert_same_weights(ours, stock)
+    assert "add_loss" in prove(build(lambda x: ops.mean(x, 0)), data[0]).obstacle.op
 
 
 def test_a_state_for_each_row_and_an_input_without_rows_keep_the_batch_whole():

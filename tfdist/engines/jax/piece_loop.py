@@ -68,9 +68,13 @@ class PieceLoop:
         ]
 
         def work(piece: Batch, number: Any) -> Any:
-            def forward() -> Forward:
+            def forward() -> Any:
+                """The results to be joined by row, and those to be added up."""
                 part = self.mesh.split(piece)
-                return pieces.forward(pure, values, part, number, piece.rows / rows)
+                result = pieces.forward(pure, values, part, number, piece.rows / rows)
+                joined = [key for key, merge in pieces.rules.losses.items() if merge == "join"]
+                row_terms = {key: result.losses.pop(key) for key in joined}
+                return (*result[:3], row_terms), result[3:]
 
             # Nothing of a piece is kept for the backward pass, which computes it again.
             return (
@@ -79,13 +83,14 @@ class PieceLoop:
 
         stacked = batch.map(lambda a: a[: full * size].reshape(full, size, *a.shape[1:]))
         each = jax.lax.map(lambda piece: work(*piece), (stacked, jnp.arange(full)))
-        by_row = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), each[:3])
-        sums = jax.tree.map(lambda array: array.sum(0, array.dtype), each[3:])
+        by_row = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), each[0])
+        sums = jax.tree.map(lambda array: array.sum(0, array.dtype), each[1])
         if full * size < rows:
             rest = work(batch.map(lambda array: array[full * size :]), full)
-            by_row = jax.tree.map(lambda *parts: jnp.concatenate(parts), by_row, rest[:3])
-            sums = jax.tree.map(jnp.add, sums, rest[3:])
-        return Forward(*self.mesh.split(by_row), *sums)
+            by_row = jax.tree.map(lambda *parts: jnp.concatenate(parts), by_row, rest[0])
+            sums = jax.tree.map(jnp.add, sums, rest[1])
+        (outputs, masks, logits, row_terms), (terms, updates) = self.mesh.split(by_row), sums
+        return Forward(outputs, masks, logits, dict(sorted((terms | row_terms).items())), updates)
 
     def _proven(self, pure: PureModel, batch: Batch, sizes: set[int]) -> Pieces:
         """Prove the split for the shapes being traced, on which a layer's Python may branch."""

@@ -81,10 +81,11 @@ class _Proof:
     def trace_forward(self, rows: int, training: bool) -> _Trace:
         pure = self._pure
 
-        def summed(term: Any, layer: keras.Layer) -> Any:
-            # The user's compute_loss would get the sum in place of the term.
-            hidden = bool(jnp.ndim(term)) and overrides(pure.model, "compute_loss")
-            self.require(not hidden, "an add_loss term that is no scalar", name_of(layer))
+        def reduced(term: Any, layer: keras.Layer) -> Any:
+            if jnp.ndim(term) and overrides(pure.model, "compute_loss"):  # which need not sum it
+                op = "an add_loss term that is neither a scalar nor one entry for each row"
+                self.require(len(term) == rows, op, name_of(layer))
+                return term
             with jax.named_scope(_mark(layer)):
                 return jnp.sum(term)
 
@@ -92,7 +93,9 @@ class _Proof:
             forward = pure.forward(values, x, training)
             by_row = all(jnp.shape(each)[:1] == (rows,) for each in jax.tree.leaves(forward[:3]))
             self.require(by_row, "an output without one entry for each row")
-            terms = {key: summed(term, pure.layers[key[0]]) for key, term in forward.losses.items()}
+            terms = {
+                key: reduced(term, pure.layers[key[0]]) for key, term in forward.losses.items()
+            }
             return forward._replace(losses=terms), []
 
         with fixed_statistics(pure.layers), self._layers_named():
@@ -109,7 +112,7 @@ class _Proof:
                 terms = list(map(jnp.sum, jax.tree.leaves((forward.outputs, forward.logits))))
                 # A micro-batch weighs a mean by its share of the rows.
                 terms += [
-                    term * (float(trace.rows) if rules.losses[key] == "mean" else 1)
+                    jnp.sum(term) * (float(trace.rows) if rules.losses[key] == "mean" else 1)
                     for key, term in forward.losses.items()
                 ]
                 return unknown * sum(term.astype("float32") for term in terms), forward
@@ -152,8 +155,9 @@ class _Proof:
         for flow in jax.tree.leaves(forward[:3]):
             check(flow, flow.plain, "an output")
         for key, flow in forward.losses.items():
-            check(flow, flow.power == 0 or flow.is_sum, "add_loss")
-            rules.losses[key] = _MERGES[flow.power]
+            joined = traces[0].results[0].losses[key].ndim > 0
+            check(flow, flow.plain if joined else flow.power == 0 or flow.is_sum, "add_loss")
+            rules.losses[key] = "join" if joined else _MERGES[flow.power]
         for index, flow in forward.updates.items():
             counts = flow.power == 1 and flow.variable == index
             check(flow, flow.power == 0 or counts, f'the update of "{pure.variables[index].path}"')
