@@ -38,6 +38,12 @@ def all_sum(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
         return hvd.allreduce(value, op=hvd.Sum, name=name, ignore_name_scope=True)
 
 
+def all_gather(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
+    hvd = _horovod()
+    with tf.device(device if hvd.nccl_built() else "CPU:0"):
+        return hvd.allgather(value, name=f"{name}_gather", ignore_name_scope=True)
+
+
 def broadcast(data: bytes) -> bytes:
     with tf.device("CPU:0"):
         return _horovod().broadcast(np.frombuffer(data, "uint8"), 0, "tfdist").numpy().tobytes()

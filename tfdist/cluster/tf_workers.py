@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context  # nothing public says whether TensorFlow has started
@@ -32,21 +34,29 @@ def start(addresses: list[str], rank: int) -> bool:
 
 
 def all_sum(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
-    """Sums must run one after another, in one order on all ranks."""
-    # The strategy's own all_reduce numbers its calls as they are traced, and ties each number to
-    # one shape. Ranks with different lengths trace differently, so the size is the number here.
-    number = tf.size(value, tf.int64) * len(_DTYPES) + _DTYPES.index(value.dtype)
+    """Exchanges must run one after another, in one order on all ranks."""
     with tf.device(device):
-        return tf.raw_ops.CollectiveReduceV2(
-            input=value,
-            group_size=current_job().size,
-            group_key=_GROUP_KEYS[device.partition(":")[0]],
-            instance_key=tf.cast(number % (1 << 30) + (1 << 30), tf.int32),
-            ordering_token=[],
-            merge_op="Add",
-            final_op="Id",
-            communication_hint="nccl" if device.startswith("GPU") else "ring",
-        )
+        arguments = _arguments(value, device, gathers=False)
+        return tf.raw_ops.CollectiveReduceV2(**arguments, merge_op="Add", final_op="Id")
+
+
+def all_gather(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
+    with tf.device(device):
+        return tf.raw_ops.CollectiveGatherV2(**_arguments(value, device, gathers=True))
+
+
+def _arguments(value: tf.Tensor, device: str, gathers: bool) -> dict[str, Any]:
+    # TensorFlow ties an instance's key to one kind of exchange of one shape, so they make the key.
+    kind = _DTYPES.index(value.dtype) + len(_DTYPES) * gathers
+    number = tf.size(value, tf.int64) * 2 * len(_DTYPES) + kind
+    return {
+        "input": value,
+        "group_size": current_job().size,
+        "group_key": _GROUP_KEYS[device.partition(":")[0]],
+        "instance_key": tf.cast(number % (1 << 30) + (1 << 30), tf.int32),
+        "ordering_token": [],
+        "communication_hint": "nccl" if device.startswith("GPU") else "ring",
+    }
 
 
 def broadcast(data: bytes) -> bytes:

@@ -73,18 +73,12 @@ def subscript(key: object) -> str:
 class Share(NamedTuple):
     """Stands for a global batch's `x` on a rank that holds only its own rows of it."""
 
-    # An entry for each row of the global batch. It comes first, as the array that counts them.
-    rows: Any
-    # For each rank: its number of rows, and then the other sizes of each of its inputs.
-    shapes: Any
-    # This rank's rows. With none, one row stands in, and must count for nothing.
     own: Any
-    whole: Any = None
 
 
-# What a step wants of `x` where the ranks each hold a part: all rows, a `Share`, a `Share` with
-# all rows as well, or a `Share` only if all parts have one shape.
-Wants = Literal["whole", "share", "both", "even share"]
+# What a step wants of `x` where the ranks each hold a part: all rows, or a `Share` if all parts
+# have one shape.
+Wants = Literal["whole", "even share"]
 
 
 @dataclass(frozen=True)
@@ -100,8 +94,6 @@ class Block:
     order: Any = None
     start: int = 0
     stop: int = 1
-    # The (input, axis) pairs along which the ranks' parts of a `Share` differ in length.
-    varying: tuple[tuple[int, int], ...] = ()
 
     @property
     def rows(self) -> int:

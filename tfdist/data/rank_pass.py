@@ -5,16 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from tfdist.data.batch import Batch, Block, Share, Wants
+from tfdist.data.batch import Batch, Block, Wants
 from tfdist.data.blocks import Place, StreamedPass, capacity, gather, is_slow
 from tfdist.data.prefetch import prefetched
 from tfdist.data.rank_sources import RankSource
-from tfdist.data.shares import varying_axes
 
 
 class RankPass(StreamedPass):
@@ -45,30 +40,5 @@ class RankPass(StreamedPass):
                 self._dealt_out = position == count
                 yield batch
 
-    def _lone(self, batch: Batch) -> Block:
-        return _marked(super()._lone(batch), batch)
-
-    def _stacked(self, members: list[Batch]) -> Block:
-        return _marked(super()._stacked(members), members[0])
-
-    def _kind(self, batch: Batch) -> Any:
-        return super()._kind(batch), isinstance(batch.x, Share) and batch.x.shapes.tobytes()
-
-    def _capacity(self, batch: Batch) -> int:
-        if not isinstance(batch.x, Share):
-            return capacity(batch)
-        # By the largest part, which every rank knows.
-        largest = iter(batch.x.shapes.max(axis=0).tolist())
-        rows = next(largest)
-        parts = [
-            np.broadcast_to(np.zeros((), a.dtype), (rows, *itertools.islice(largest, a.ndim - 1)))
-            for a in Batch(batch.x.own).arrays()
-        ]
-        return capacity(batch._replace(x=batch.x._replace(own=parts)))
-
     def _is_due(self, seconds: float) -> bool:
         return self._dealt_out
-
-
-def _marked(block: Block, batch: Batch) -> Block:
-    return replace(block, varying=varying_axes(batch.x)) if isinstance(batch.x, Share) else block

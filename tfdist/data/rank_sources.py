@@ -11,15 +11,13 @@ import numpy as np
 
 from tfdist.cluster.team import Team
 from tfdist.data.arrays import ArraySource
-from tfdist.data.batch import Batch, Wants
+from tfdist.data.batch import Batch, Share, Wants
 from tfdist.data.shares import (
     Shapes,
     inputs_of,
     join_parts,
     part_sizes,
-    share_of,
     takes_share,
-    takes_whole,
 )
 from tfdist.data.source import NoRows, Reading, Source
 from tfdist.errors import InputError, JobError
@@ -85,11 +83,7 @@ class RankSource(Source):
         """`own` is a list of arrays. `rest` has the targets and weights, and x if it is wanted."""
         if not takes_share(wants, shapes):
             return rest
-        inputs = Batch(self.example.x)
-        if not shapes[self.team.rank][0][0]:  # real values, since zeros may give NaN
-            row_shapes = (shape[1:] for shape in shapes[self.team.rank])
-            own = [np.resize(a, (1, *s)) for a, s in zip(inputs.arrays(), row_shapes, strict=True)]
-        return rest._replace(x=share_of(inputs.holding(own).x, rest.x, shapes))
+        return rest._replace(x=Share(Batch(self.example.x).holding(own).x))
 
     def _rest(self, arrays: list[Any], with_x: bool) -> Batch:
         return (self.example if with_x else self.example._replace(x=None)).holding(arrays)
@@ -120,14 +114,14 @@ class ReadByChief(RankSource):
             return list(zip(*(self._cut(batch, wants) for batch in held), strict=True))
 
         return [
-            self._batch(own, shapes, self._rest(rest, takes_whole(wants, shapes)), wants)
+            self._batch(own, shapes, self._rest(rest, not takes_share(wants, shapes)), wants)
             for own, shapes, rest in self.team.consult("reading data", None, cut)
         ]
 
     def _cut(self, batch: Batch, wants: Wants) -> list[Any]:
         inputs, sizes = inputs_of(batch), part_sizes(batch.rows, self.team.size)
         shapes = [[(size, *array.shape[1:]) for array in inputs] for size in sizes]
-        rest = (batch if takes_whole(wants, shapes) else batch._replace(x=None)).arrays()
+        rest = (batch if not takes_share(wants, shapes) else batch._replace(x=None)).arrays()
         spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         inputs = inputs if takes_share(wants, shapes) else []
         return [([array[start:stop] for array in inputs], shapes, rest) for start, stop in spans]
@@ -162,9 +156,12 @@ class Sharded(RankSource):
         self.endless, self.even = any(everyone[rank][1] for rank in with_rows), False
         counts = team.gather("opening its data", own.batches if own else 0)
         self._batches: int | None = None if None in counts else max(counts)
-        # Called when the parts differ in length, with whether the inputs had to be padded.
-        self.on_padding: Callable[[bool], None] = lambda inputs: None
-        self._paddings: set[bool] = set()
+        # Called when the parts differ in length, and are about to be padded.
+        self.on_padding: Callable[[], None] = lambda: None
+
+    @property
+    def rows_a_batch(self) -> int:
+        return self.example.rows * self.team.size
 
     @property
     def batches(self) -> int | None:  # type: ignore[override]
@@ -182,7 +179,7 @@ class Sharded(RankSource):
         own_shapes = [[array.shape for array in inputs_of(batch)] for batch in held]
         by_rank = self.team.gather("reading data", own_shapes)
         steps = [_filled([each and each[step] for each in by_rank]) for step in range(count)]
-        whole = [takes_whole(wants, shapes) for shapes in steps]
+        whole = [not takes_share(wants, shapes) for shapes in steps]
         sent = [
             (batch if with_x else batch._replace(x=None)).arrays()
             for batch, with_x in zip(held, whole, strict=False)
@@ -194,13 +191,8 @@ class Sharded(RankSource):
         dealt = []
         for step, rest in enumerate(self.team.agree("reading data", sent, join)):
             shapes, own = steps[step], held and inputs_of(held[step])
-            lengths = {tuple(shape[1:] for shape in each) for each in shapes}
-            if (
-                len(lengths) > 1
-                and (inputs := not takes_share(wants, shapes)) not in self._paddings
-            ):
-                self._paddings.add(inputs)
-                self.on_padding(inputs)
+            if len({tuple(shape[1:] for shape in each) for each in shapes}) > 1:
+                self.on_padding()
             dealt.append(self._batch(own, shapes, self._rest(rest, whole[step]), wants))
         return dealt
 

@@ -8,14 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdist.data.batch import Batch, Share, Wants
+from tfdist.data.batch import Batch, Wants
 
 # The shape of each input in each rank's part.
 Shapes = Sequence[Sequence[tuple[int, ...]]]
 
 
-def part_sizes(rows: Any, ranks: int) -> list[Any]:
-    """At most one apart, with the larger first. `rows` may be a tensor."""
+def part_sizes(rows: int, ranks: int) -> list[int]:
+    """At most one apart, with the larger first."""
     return [(rows + ranks - 1 - rank) // ranks for rank in range(ranks)]
 
 
@@ -24,25 +24,7 @@ def inputs_of(batch: Batch) -> list[Any]:
 
 
 def takes_share(wants: Wants, shapes: Shapes) -> bool:
-    return all(each == shapes[0] for each in shapes) if wants == "even share" else wants != "whole"
-
-
-def takes_whole(wants: Wants, shapes: Shapes) -> bool:
-    return wants == "both" or not takes_share(wants, shapes)
-
-
-def share_of(own: Any, whole: Any, shapes: Shapes) -> Share:
-    table = [[each[0][0], *(size for shape in each for size in shape[1:])] for each in shapes]
-    sizes = np.array(table, "int32")
-    return Share(np.zeros(sizes[:, 0].sum(), "int8"), sizes, own, whole)
-
-
-def varying_axes(share: Share) -> tuple[tuple[int, int], ...]:
-    """See `Block.varying`."""
-    arrays = Batch(share.own).arrays()
-    axes = [(index, axis) for index, array in enumerate(arrays) for axis in range(1, array.ndim)]
-    differs = (share.shapes != share.shapes[0]).any(axis=0)[1:]
-    return tuple(pair for pair, varies in zip(axes, differs, strict=True) if varies)
+    return wants == "even share" and all(each == shapes[0] for each in shapes)
 
 
 def join_parts(parts: Sequence[Any]) -> Any:

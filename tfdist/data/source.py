@@ -56,6 +56,11 @@ class Source(ABC):
     # Whether one rank reading it for all saves the others work.
     read_once: bool = False
 
+    @property
+    def rows_a_batch(self) -> int:
+        """The rows of the first global batch."""
+        return self.example.rows
+
     @abstractmethod
     def read(self, epoch: int) -> Iterator[Batch]:
         """Start a pass, in the order that belongs to `epoch`."""

@@ -15,10 +15,10 @@ from tfdist.model.outputs import reads_own_targets
 _BY_SEQUENCE = {"ctc", "dice", "tversky", "circle"}
 
 
-def require_harmless_padding(model: keras.Model, inputs_padded: bool) -> None:
+def require_harmless_padding(model: keras.Model) -> None:
     """Refuse to bring the ranks' sequences to one length if the zeros could count."""
     cause = "The ranks' sequences differ in length, and"
-    if inputs_padded and not _masks_zeros(model):
+    if not _masks_zeros(model):
         raise InputError(
             f"{cause} this step runs them as one batch, padded with zeros that the model does not "
             "mask. Use `Embedding(mask_zero=True)` or `Masking()`, or pad to one length yourself."
@@ -30,7 +30,7 @@ def require_harmless_padding(model: keras.Model, inputs_padded: bool) -> None:
         )
 
 
-def honours_masks(model: keras.Model) -> bool:
+def _losses_honour_masks(model: keras.Model) -> bool:
     """Whether every loss is one of Keras's that score each position, and skip masked ones."""
     losses = keras.tree.flatten(getattr(model, "loss", None))
     return not reads_own_targets(model) and all(map(_scores_each_position, losses))
@@ -43,7 +43,7 @@ def _all_honour_masks(model: keras.Model) -> bool:
         for output in keras.tree.flatten(symbolic(model, "output"))
         if output is not None
     ]
-    return honours_masks(model) and means and None not in last_axes
+    return _losses_honour_masks(model) and means and None not in last_axes
 
 
 def _scores_each_position(loss: Any) -> bool:

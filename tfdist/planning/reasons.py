@@ -51,7 +51,6 @@ class Why(Enum):
     RAGGED_OR_SPARSE = "the step has ragged or sparse tensors"
     TF_RANDOM = "it would ignore the seeds of tf.random"
     CHECKS_NUMERICS = "it would skip tf.debugging.check_numerics"
-    SCOPED_VARIABLES = "the variables were made in a strategy's scope"
 
     # Whether XLA runs.
     NO_XLA = "no XLA because {}"

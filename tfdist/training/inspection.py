@@ -21,13 +21,15 @@ from tfdist.planning.reasons import Reason
 from tfdist.planning.splitting import SplitFacts
 
 
-def inspect_model(model: keras.Model, mode: Mode, example: Batch, traits: StepTraits) -> Facts:
-    """The facts that a built model's layers and shapes give. `example` is a global batch."""
+def inspect_model(
+    model: keras.Model, mode: Mode, example: Batch, rows: int, traits: StepTraits
+) -> Facts:
+    """The facts that a built model's layers and shapes give. A global batch has `rows` rows."""
     layers, footprint = all_layers(model), footprint_of(model, mode, example)
     normalizing = batch_norm_layers(layers) if mode == "train" else []
     return Facts(
         mode=mode,
-        rows=max(1, example.rows),
+        rows=max(1, rows),
         footprint=footprint,
         generous_bytes=generous_bytes(model, example, footprint),
         traits=traits,

@@ -110,7 +110,7 @@ def _timed_plan(call: Call, fit: Fit) -> Plan:
         a_step = training.step.exchange_seconds(values)
     spent = call.stopwatch.read(a_step and a_step * training.steps_timed)
     steps = sum(runner.steps_timed for runner in (training, fit.validation) if runner)
-    rows = plan.rows_a_device(training.source.example.rows)
+    rows = plan.rows_a_device(training.source.rows_a_batch)
     return with_times(plan, spent, advise(spent, steps, rows, is_cpu(plan.devices[0])))
 
 

@@ -95,7 +95,7 @@ class Supervisor:
     def _inspect(self) -> Facts:
         mode, source, _ = self._workload
         traits = self._engine.inspect(self._workload)
-        return inspect_model(self._model, mode, source.example, traits)
+        return inspect_model(self._model, mode, source.example, source.rows_a_batch, traits)
 
     def _decide(self, facts: Facts) -> tuple[Facts, Plan]:
         hardware, request, workload = self._hardware, self._request, self._workload

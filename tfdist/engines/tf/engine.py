@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import keras
@@ -12,29 +11,39 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
+from tfdist.data.source import Source
 from tfdist.engines import reuse
 from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
-from tfdist.engines.tf import placement
-from tfdist.engines.tf.assembly import Assembly
+from tfdist.engines.tf import placement, tpu_system
 from tfdist.engines.tf.linkage import jit_findings, turn_jit_off
-from tfdist.engines.tf.programs import Specs, batch_specs, keras_leaves_rows_open
-from tfdist.engines.tf.scopes import is_from_scope, refuse_mixed_scopes, unscoped
-from tfdist.engines.tf.steps import EagerStep
-from tfdist.engines.tf.strategies import find_strategy, strategy_for
+from tfdist.engines.tf.programs import Signatures, Specs, batch_specs, keras_leaves_rows_open
+from tfdist.engines.tf.replicas.facts import facts_of
+from tfdist.engines.tf.replicas.launching import Replicas
+from tfdist.engines.tf.replicas.mirrored import Mirrored
+from tfdist.engines.tf.replicas.rank_shards import RankShards
+from tfdist.engines.tf.replicas.ranks import Ranks
+from tfdist.engines.tf.replicas.step import ReplicaStep
+from tfdist.engines.tf.replicas.tpu import Cores
+from tfdist.engines.tf.replicas.tracing import traced_step
+from tfdist.engines.tf.scopes import as_on_one_device, is_from_scope, refuse_mixed_scopes
+from tfdist.engines.tf.steps import CompiledStep, EagerStep
+from tfdist.engines.tf.strategies import find_strategy
 from tfdist.engines.tf.survey import Survey, build_in_scope, survey_step
 from tfdist.engines.tf.tensors import to_tensor
 from tfdist.errors import act_on
 from tfdist.hardware.description import Hardware, is_cpu
+from tfdist.hardware.launcher import current_job
 from tfdist.model.calls import Mode, build_optimizer, has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
-from tfdist.model.footprint import variable_bytes
 from tfdist.model.forward import is_seed
+from tfdist.model.lazy import is_lazy
 from tfdist.model.lazy_tf import held
+from tfdist.model.state import state_of
 from tfdist.planning.facts import StepTraits
 from tfdist.planning.plan import Plan, Topology
 from tfdist.planning.reasons import Reason, Why
-from tfdist.planning.splitting import SplitFacts, Unproven
+from tfdist.planning.splitting import SplitFacts
 from tfdist.planning.step_checks import Demands, check_step
 from tfdist.planning.strategy import choose_strategy
 
@@ -42,11 +51,11 @@ from tfdist.planning.strategy import choose_strategy
 def split_facts(
     model: keras.Model, mode: Mode, example: Batch, rows: int, replicas: int
 ) -> SplitFacts:
-    """A stand-in for the analysis of the step's graph. `rows` are those of a global batch."""
-    trained = variable_bytes(model.trainable_weights)
-    own = (Unproven(type(model).__name__, f"{mode}_step"),) * has_own_step(model, mode)
-    work = 1.5 * trained * rows
-    return SplitFacts(work=work, share=0 if own else 1, sent_bytes=trained, unproven=own)
+    """Analyse the step's graph for a global batch of `rows` rows like the example's."""
+    specs = _with_rows(batch_specs(Block(example.map(_as_tensor))), rows)
+    return facts_of(
+        traced_step(model, mode, example, specs, False), specs, replicas, f"{mode}_step"
+    )
 
 
 class TensorFlowEngine:
@@ -58,8 +67,8 @@ class TensorFlowEngine:
         self._offered = choose_strategy(hardware, self.requested)
         self._compression = compression if self._offered.ranks > 1 else None
         self._on_tpu = self._offered.strategy == "tpu"
-        if self._on_tpu:  # starting a TPU wipes its memory, and may fail: do that before all else
-            strategy_for(self._offered, hardware, self._adopted)
+        if self._on_tpu and not self._adopted:  # starting it may fail, and wipes its memory
+            tpu_system.local_strategy()
         self._needs_repair = jit_findings(model, hardware)
         act_on(self._needs_repair)
 
@@ -95,11 +104,9 @@ class TensorFlowEngine:
                 build_in_scope(model, mode, example, self._specs(example))
             act_on(check_step(Demands(eager=str(self._eager)), self._offered, self._hardware))
             return StepTraits(eager=self._eager, split_by=placement.split_by(model))
-        survey, _ = self._survey(workload, self._offered.replicas > 1)
-        scoped = any(isinstance(held(v), tf.distribute.DistributedValues) for v in model.variables)
-        xla_obstacle = survey.xla_obstacle or jit_obstacle(model)
+        survey = self._survey(workload)
         return StepTraits(
-            xla_obstacle=xla_obstacle or (Why.SCOPED_VARIABLES() if scoped else None),
+            xla_obstacle=survey.xla_obstacle or jit_obstacle(model),
             convolutions=survey.has_convolutions,
             extremes=survey.trains_through_extreme,
             checks_data=survey.checks.others,
@@ -108,39 +115,40 @@ class TensorFlowEngine:
         )
 
     def split_facts(self, workload: Workload, replicas: int) -> SplitFacts:
-        example = workload.source.example
-        return split_facts(self._model, workload.mode, example, example.rows, replicas)
+        model, (mode, source, _) = self._model, workload
+        specs = self._first_specs(source)
+        traced = Signatures().find(specs, self._open_rows(workload))
+        trace = traced_step(model, mode, source.example, traced, xla=False)
+        return facts_of(trace, specs, replicas, f"{mode}_step")
 
     def build(self, workload: Workload, plan: Plan) -> Step:
         model, (mode, source, prefix) = self._model, workload
-        example = source.example
         if self._eager:
-            placement.settle(model, mode, plan, example)
-            return EagerStep(model, mode, plan, self._hardware, example, prefix)
-        strategy = strategy_for(plan, self._hardware, self._adopted)
-        splits = plan.ranks > 1 or strategy is not None or bool(plan.micro_batch_size)
-        survey, demands = self._survey(workload, splits)
-        assembly = Assembly(
-            model=model,
-            mode=mode,
-            plan=plan,
-            must_cut=mode == "train" and self.requested == "pipeline",
-            strategy=strategy,
-            compression=self._compression,
-            hardware=self._hardware,
-            survey=survey,
-            demands=demands,
-            example=example,
-            place=partial(self.place, plan),
-        )
-        variables = assembly.settle()
-        key = plan, strategy, self._compression, splits and example.rows == 1
+            placement.settle(model, mode, plan, source.example)
+            return EagerStep(model, mode, plan, self._hardware, source.example, prefix)
+        survey, shards = self._survey(workload), None
+        if (
+            plan.link
+            and mode == "train"
+            and model.trainable_weights
+            and not has_own_step(model, mode)
+        ):
+            shards = RankShards(model, current_job().rank, plan.ranks)
+            shards.settle()
+            elsewhere = set(map(id, shards.elsewhere))
+            placement.gather([v for v in state_of(model, mode).values() if id(v) not in elsewhere])
+        else:
+            placement.settle(model, mode, plan, source.example)
+        variables = [held(each) for each in state_of(model, mode).values() if not is_lazy(each)]
+        key = plan, self._adopted, self._compression
         if (step := reuse.recall(model, mode, key, variables)) is None:
-            step = assembly.assemble()
+            step = self._compiled_step(mode, plan, survey, shards)
+            step.extra_variables = {f"untracked {i}": v for i, v in enumerate(survey.untracked)}
             reuse.keep(model, mode, key, step, variables)
-        open_rows = mode != "predict" and not source.even and keras_leaves_rows_open(model)
-        step.begin_call(self._specs(example), open_rows, survey.checks.limits)
-        return step
+        takes_share = plan.ranks > 1 and not (survey.has_text or survey.has_ragged_or_sparse)
+        step.wants = "even share" if takes_share else "whole"
+        step.begin_call(self._first_specs(source), self._open_rows(workload), survey.checks.limits)
+        return step  # type: ignore[no-any-return]
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         if isinstance(parts[0], tf.SparseTensor):
@@ -160,26 +168,70 @@ class TensorFlowEngine:
         eager = self._model.run_eagerly or tf.config.functions_run_eagerly()
         return Why.RUNS_EAGERLY() if eager else None
 
-    def _specs(self, example: Batch) -> Specs:
-        return batch_specs(Block(self.place(self._offered, example)))
+    def _compiled_step(
+        self, mode: Mode, plan: Plan, survey: Survey, shards: RankShards | None
+    ) -> CompiledStep:
+        model, float16 = self._model, self._compression == "float16"
+        # Inside an XLA loop, a CPU's convolutions are many times slower still.
+        xla_loops = not (survey.has_convolutions and is_cpu(plan.devices[0]))
+        at_home = plan.devices == (self._hardware.first_device,) and not is_from_scope(model)
+        replicas: Replicas
+        if plan.strategy == "tpu":
+            replicas = Cores(self._adopted or tpu_system.local_strategy())
+        elif plan.ranks > 1:
+            replicas = Ranks(plan, mode, float16, shards)
+        elif at_home and not plan.micro_batch_size:
+            return CompiledStep(model, mode, plan, xla_loops)
+        else:
+            devices = plan.devices[:1] if plan.strategy == "pipeline" else plan.devices
+            replicas = Mirrored(devices, copies_variables=not plan.pools_by_weight)
+        return ReplicaStep(model, mode, plan, xla_loops, replicas, float16, shards)
 
-    def _survey(self, workload: Workload, for_split: bool) -> tuple[Survey, Demands]:
+    def _specs(self, example: Batch) -> Specs:
+        return batch_specs(Block(example.map(_as_tensor)))
+
+    def _first_specs(self, source: Source) -> Specs:
+        """Return the specs of the first global batch, of which the example may be one rank's part."""
+        specs = self._specs(source.example)
+        return (
+            specs
+            if source.rows_a_batch == source.example.rows
+            else _with_rows(specs, source.rows_a_batch)
+        )
+
+    def _open_rows(self, workload: Workload) -> bool:
+        may_differ = workload.mode != "predict" and not workload.source.even
+        return may_differ and keras_leaves_rows_open(self._model)
+
+    def _survey(self, workload: Workload) -> Survey:
         model, hardware, (mode, source, prefix) = self._model, self._hardware, workload
-        example, scoped = source.example, is_from_scope(model)
-        key = self._offered, example.layout, for_split
-        kept: tuple[Survey, Demands] | None = reuse.recall(model, mode, key)
+        example, key = source.example, (self._offered, source.example.layout)
+        kept: Survey | None = reuse.recall(model, mode, key)
         if kept is not None:
             return kept
         specs = self._specs(example)
-        if scoped:
+        if is_from_scope(model):
             build_in_scope(model, mode, example, specs)
         demands = evident_demands(model, source)
         wanted = demands if self._on_tpu or not hardware.xla_linked else None
+        scoped = is_from_scope(model)
         with nullcontext() if scoped else deferring_if_large(model, hardware, self._offered):
-            with unscoped(model, self._on_tpu):
-                survey = survey_step(model, mode, example, specs, prefix, for_split, wanted)
+            with as_on_one_device(model):
+                survey = survey_step(model, mode, example, specs, prefix, wanted)
             act_on(check_step(demands, self._offered, hardware))
             if mode == "train" and not has_own_step(model, mode):
                 build_optimizer(model)
-        reuse.keep(model, mode, key, (survey, demands))
-        return survey, demands
+        reuse.keep(model, mode, key, survey)
+        return survey
+
+
+def _as_tensor(array: Any) -> Any:
+    return to_tensor(array) if isinstance(array, np.ndarray) else array
+
+
+def _with_rows(specs: Specs, rows: int) -> Specs:
+    def resized(spec: Any) -> Any:
+        dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
+        return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype) if dense else spec
+
+    return tuple(map(resized, specs))

@@ -44,6 +44,11 @@ def split_by(model: keras.Model) -> str | None:
     return next((split.strategy for split in map(_split_of, model.weights) if split), None)
 
 
+def held_state(model: keras.Model, mode: Mode) -> list[tf.Variable]:
+    """Return the TensorFlow variables that a trace of the step would capture now."""
+    return [held(variable) for variable in state_of(model, mode).values()]
+
+
 def device_of(variable: keras.Variable) -> str:
     return short_name(held(variable).device)
 

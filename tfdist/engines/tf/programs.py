@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,10 +22,15 @@ class Variant:
     nesting: str
     specs: Specs
     order_rank: int  # 0 for a lone batch
-    split: bool
-    # How much is one XLA program: the whole loop, one step, or each device's part of a step.
-    xla: Literal["loop", "step", "parts"] | None
-    varying: tuple[tuple[int, int], ...] = ()  # as in `Block`
+    # How much is one XLA program: the whole loop, one step, or each stage of a replica's step.
+    xla: Literal["loop", "step", "stages"] | None = None
+    # How a step on replicas is traced and cut.
+    split: Any = None
+
+    @staticmethod
+    def of(block: Block, specs: Specs) -> Variant:
+        order_rank = 0 if block.order is None else block.order.shape.rank
+        return Variant(nesting_of(block.table), specs, order_rank)
 
 
 def batch_specs(block: Block) -> Specs:
@@ -45,10 +50,16 @@ def nesting_of(batch: Batch) -> str:
     return repr(tf.nest.map_structure(lambda _: None, batch))
 
 
-def hide_rows(tensor: tf.Tensor) -> tf.Tensor:
-    """The same tensor, whose row count only the compiler knows."""
-    shape = [None, *tensor.shape[1:]] if tensor.shape.rank else []
-    return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=shape)
+def batch_from(like: Batch, specs: Specs) -> Callable[[Sequence[Any]], Batch]:
+    """Return a function that nests a batch's arrays as `like` does. It holds on to no data."""
+    nesting = tf.nest.map_structure(lambda _: None, like)
+
+    def build(arrays: Sequence[Any]) -> Batch:
+        given = iter(arrays)
+        leaves = [None if spec is None else next(given) for spec in specs]
+        return tf.nest.pack_sequence_as(nesting, leaves)  # type: ignore[no-any-return]
+
+    return build
 
 
 class Signatures:
@@ -99,13 +110,11 @@ def _supertype(first: Specs, second: Specs) -> Specs | None:
 
 def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant) -> Any:
     """A function of a lone batch's arrays, or of (order, start, stop, halt_on_nan, *table)."""
-    nesting = tf.nest.map_structure(lambda _: None, like)  # holds on to no data
+    build = batch_from(like, variant.specs)
     specs = [spec for spec in variant.specs if spec is not None]
 
     def flat_step(*arrays: Any) -> Any:
-        given = iter(arrays)
-        leaves = [None if spec is None else next(given) for spec in variant.specs]
-        return step(tf.nest.pack_sequence_as(nesting, leaves))
+        return step(build(arrays))
 
     if not variant.order_rank:
         return trace(flat_step, specs, xla=variant.xla in ("loop", "step"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,20 +43,29 @@ class Snapshot:
         return self._whole or self._begun == int(_updates_begun().numpy())
 
 
+def counting_updates(model: keras.Model) -> Callable[[], Any] | None:
+    """For a model too large to copy: a builder of the op that must run before a weight changes."""
+    if _bytes(_changed_by_the_optimizer(model)) <= _COPIED_BYTES:
+        return None
+    return lambda: _updates_begun().assign_add(1, read_value=False)
+
+
 @contextmanager
 def updating_last(model: keras.Model) -> Iterator[None]:
     """While tracing: no weight of a large model changes before the last gradient is there."""
-    large = _bytes(_changed_by_the_optimizer(model)) > _COPIED_BYTES
-    optimizers = internals.all_optimizers(model) if large else []
+    count = counting_updates(model)
 
     def wait_and(apply: Any, gradients: Any, *arguments: Any, **keywords: Any) -> Any:
+        assert count is not None
         tensors = tf.nest.flatten(list(gradients), expand_composites=True)
         with tf.control_dependencies([tensor for tensor in tensors if tensor is not None]):
-            begun = _updates_begun().assign_add(1, read_value=False)
+            begun = count()
         with tf.control_dependencies([begun]):
             return apply(gradients, *arguments, **keywords)
 
-    with internals.each_replaced(optimizers, "apply", wait_and):
+    with internals.each_replaced(
+        internals.all_optimizers(model) if count else [], "apply", wait_and
+    ):
         yield
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import keras
 import tensorflow as tf
@@ -39,22 +39,9 @@ def outside_any_scope() -> Iterator[None]:
 
 
 @contextmanager
-def losses_undivided() -> Iterator[None]:
-    """While tracing replicas, in which a `Loss` that a layer calls would divide by their number."""
-    stock = keras.losses.Loss.__call__
-    keras.losses.Loss.__call__ = outside_any_scope()(stock)
-    try:
-        yield
-    finally:
-        keras.losses.Loss.__call__ = stock
-
-
-@contextmanager
-def unscoped(model: keras.Model, on_tpu: bool) -> Iterator[None]:
-    """While tracing a model that may be from a scope, as if for one device."""
-    with outside_any_scope(), ExitStack() as stack:
-        if on_tpu:  # whose variables are read through a packed one that Keras never sees
-            stack.enter_context(as_if_unscoped(model, tf.distribute.get_strategy()))
+def as_on_one_device(model: keras.Model) -> Iterator[None]:
+    """While tracing: a model from a strategy's scope acts on its variables' first copies."""
+    with outside_any_scope(), as_if_unscoped(model, tf.distribute.get_strategy()):
         yield
 
 

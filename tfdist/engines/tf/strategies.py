@@ -1,4 +1,4 @@
-"""The `tf.distribute.Strategy` for a call: the user's own, or one made for the plan."""
+"""A `tf.distribute.Strategy` of the user's own, passed or from a scope, as a topology."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfdist.engines.tf import tpu_system
-from tfdist.engines.tf.mirrored import mirrored_strategy
 from tfdist.engines.tf.scopes import is_default, is_from_scope, outside_any_scope
 from tfdist.errors import HardwareError, InputError
 from tfdist.hardware.description import Hardware
@@ -54,19 +52,6 @@ def find_strategy(
     if requested in ("auto", _name(own)) and is_from_scope(model) and not joint:
         return _adopt(own, hardware, Why.IN_SCOPE(type(own).__name__))
     return requested, None
-
-
-def strategy_for(
-    topology: Topology, hardware: Hardware, adopted: tf.distribute.Strategy | None
-) -> tf.distribute.Strategy | None:
-    """The strategy that runs a topology's replicas; None for the model's own device, or a rank."""
-    if topology.devices == (hardware.first_device,):
-        return None
-    if adopted is not None:
-        return adopted
-    if topology.strategy == "tpu":
-        return tpu_system.local_strategy()
-    return mirrored_strategy(topology.devices)
 
 
 def _adopt(

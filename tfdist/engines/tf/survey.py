@@ -14,12 +14,6 @@ import tensorflow as tf
 from tfdist.data.batch import Batch
 from tfdist.engines.tf.graph_checks import Checks, find_checks
 from tfdist.engines.tf.graph_demands import LayerSpans, find_demands
-from tfdist.engines.tf.graph_obstacles import (
-    forward_obstacle,
-    scoring_obstacle,
-    untracked_variables,
-    variables_obstacle,
-)
 from tfdist.engines.tf.programs import Specs, trace
 from tfdist.model.calls import (
     Mode,
@@ -29,8 +23,10 @@ from tfdist.model.calls import (
     keras_step,
 )
 from tfdist.model.internals import all_layers
+from tfdist.model.lazy_tf import held
 from tfdist.model.outputs import checked_loss
 from tfdist.model.refusal import DATA_ERRORS, refusal
+from tfdist.model.state import state_of
 from tfdist.model.watching import calls_watched
 from tfdist.planning.reasons import Reason, Why
 from tfdist.planning.step_checks import Demands
@@ -48,16 +44,9 @@ class Survey:
     has_text: bool = False
     has_ragged_or_sparse: bool = False
     checks: Checks = field(default_factory=Checks)
-    split_obstacle: str | None = None
     # Whether a gradient may pass through a max or a min over an axis.
     trains_through_extreme: bool = False
-    # For each trainable weight, the dtype in which its gradient is computed; None if it has none.
-    gradient_dtypes: tuple[tf.DType | None, ...] = ()
     untracked: list[tf.Variable] = field(default_factory=list)
-
-    @property
-    def has_control_flow(self) -> bool:
-        return any(op.removeprefix("Stateless") in ("If", "Case", "While") for op in self.op_types)
 
     @property
     def has_convolutions(self) -> bool:
@@ -92,7 +81,6 @@ def survey_step(
     example: Batch,
     specs: Specs,
     prefix: str,
-    for_split: bool,
     demands: Demands | None,
 ) -> Survey:
     """`specs` describes the flattened example. Creates variables, and changes none.
@@ -108,7 +96,7 @@ def survey_step(
         watched.append(LayerSpans(tf.compat.v1.get_default_graph()))
         try:
             with calls_watched(all_layers(model) if demands else [], watched[-1]):
-                surveys.append(_survey_batch(model, mode, batch, prefix, for_split))
+                surveys.append(_survey_batch(model, mode, batch, prefix))
         except Exception as error:
             # Raised once the trace has ended, or variables made so far would never get values.
             failures.append(error)
@@ -127,44 +115,31 @@ def survey_step(
     # In a nested function or the model's own step, there is no telling where one leads.
     unfollowed = nodes if has_own_step(model, mode) else nodes[len(graph.get_operations()) :]
     survey.trains_through_extreme |= any(map(_is_extreme, unfollowed))
-    survey.untracked = untracked_variables(graph, model)
-    survey.split_obstacle = survey.split_obstacle or variables_obstacle(survey.untracked)
+    survey.untracked = _untracked_variables(graph, model)
     return survey
 
 
-def _survey_batch(
-    model: keras.Model, mode: Mode, batch: Batch, prefix: str, for_split: bool
-) -> Survey:
+def _survey_batch(model: keras.Model, mode: Mode, batch: Batch, prefix: str) -> Survey:
     survey, training = Survey(), mode == "train"
     ops_so_far = tf.compat.v1.get_default_graph().get_operations
     outputs = None
     if has_own_step(model, mode):
         keras_step(model, mode, batch)
-        survey.split_obstacle = f"the model has its own {mode}_step"
         checked = ops_so_far()
     else:
         outputs = call_model(model, batch.x, training)
-        checked = forward = ops_so_far()
-        survey.split_obstacle = forward_obstacle(forward, training)
+        checked = ops_so_far()
         if mode != "predict":
-            terms = model.losses
             loss = checked_loss(model, batch, outputs, training, prefix)
             checked = ops_so_far()
             survey.trains_through_extreme = _depends_on_extreme(loss)
             model.compute_metrics(batch.x, batch.y, outputs, sample_weight=batch.weights)
-            scoring = ops_so_far()[len(forward) :]
-            survey.split_obstacle = survey.split_obstacle or scoring_obstacle(
-                forward, scoring, outputs, terms
-            )
-            if for_split and training:
-                survey.gradient_dtypes = tuple(_gradient_dtypes(loss, model.trainable_weights))
 
     survey.checks = find_checks(checked, dict(batch.named_arrays()))
     tensors = [*batch.arrays(), *keras.tree.flatten(outputs)]
     survey.has_text = any(getattr(tensor, "dtype", None) == tf.string for tensor in tensors)
     if any(isinstance(tensor, tf.RaggedTensor | tf.SparseTensor) for tensor in tensors):
         survey.has_ragged_or_sparse = True
-        survey.split_obstacle = "the model takes or returns ragged or sparse tensors"
     return survey
 
 
@@ -177,14 +152,14 @@ def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Specs)
 
     def score(leaves: list[Any]) -> None:
         batch = tf.nest.pack_sequence_as(example, leaves)
-        with suppress(Exception):
+        with suppress(*DATA_ERRORS, tf.errors.OpError):
             predictions = call_model(model, batch.x, mode == "train")
             if mode != "predict":
                 checked_loss(model, batch, predictions, mode == "train", prefix="")
                 model.compute_metrics(batch.x, batch.y, predictions, sample_weight=batch.weights)
 
     def run_own_step(leaves: list[Any]) -> None:
-        with suppress(Exception):
+        with suppress(*DATA_ERRORS, tf.errors.OpError):
             strategy.run(lambda: keras_step(model, mode, tf.nest.pack_sequence_as(example, leaves)))
 
     with strategy.scope():
@@ -197,16 +172,10 @@ def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Specs)
             trace(run_own_step, [list(specs)])  # only it knows what other optimizers are for
 
 
-def _gradient_dtypes(loss: tf.Tensor, weights: list[keras.Variable]) -> list[tf.DType | None]:
-    def computed_in(gradient: Any) -> tf.DType | None:
-        if not isinstance(gradient, tf.Tensor):
-            return None if gradient is None else gradient.dtype
-        terms = gradient.op.inputs if gradient.op.type == "AddN" else [gradient]
-        return next((t.op.inputs[0].dtype for t in terms if t.op.type == "Cast"), gradient.dtype)
-
-    # Outside its scope, a distributed variable is read from its first copy.
-    variables = [getattr(weight.value, "values", [weight.value])[0] for weight in weights]
-    return list(map(computed_in, tf.gradients(loss, variables))) if variables else []
+def _untracked_variables(graph: tf.Graph, model: keras.Model) -> list[tf.Variable]:
+    values = [held(variable) for variable in state_of(model, "train").values()]
+    known = {id(each) for value in values for each in [value, *getattr(value, "values", ())]}
+    return [variable for variable in graph.variables if id(variable) not in known]
 
 
 def _is_extreme(node: Any) -> bool:

@@ -101,7 +101,7 @@ def _study(model: keras.Model, examples: Iterable[Batch], run: Run) -> _Subject:
         with _building_for(model):
             twin = twin_of(model)
             build_optimizer(twin)
-        facts = inspect_model(twin, "train", example, _evident_traits(twin))
+        facts = inspect_model(twin, "train", example, example.rows, _evident_traits(twin))
         # The bound was for the example's rows, and a plan gives the exact figure anyway.
         facts = replace(facts, rows=run.batch_size, generous_bytes=math.inf)
         subject = _Subject(twin, example, with_profile(facts, twin, "train", example))

@@ -10,11 +10,12 @@ import keras
 import tensorflow as tf
 
 from tfdist.engines.tf import placement
-from tfdist.engines.tf.gradients import buckets
+from tfdist.engines.tf.replicas.schedule import buckets
 from tfdist.errors import InputError
 from tfdist.model import internals
 from tfdist.model.lazy import is_lazy, stow
 from tfdist.model.lazy_tf import held
+from tfdist.model.rows.fusions import needed_whole
 from tfdist.planning.layouts import owners
 
 
@@ -26,6 +27,7 @@ class RankShards:
         sizes = [w.shape.num_elements() * tf.as_dtype(w.dtype).size for w in self._weights]
         self.owners = owners(sizes, count)
         owner_of = dict(zip(map(id, self._weights), self.owners, strict=True))
+        self._outer_optimizer = model.optimizer
         self._optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         slots = internals.slots_of(self._optimizer)
         matched = {id(slot) for _, slot in slots}
@@ -55,21 +57,23 @@ class RankShards:
         if allocated:
             placement.forget_traces(allocated)
 
-    def update(self, apply: Callable[[list[Any]], None], gradients: list[Any], ranks: Any) -> None:
-        """While tracing: `apply` updates this rank's weights, and each takes the others'."""
-        kept = [
-            _norm(gradient)
-            if self._norm_will_do and owner != self._rank and isinstance(gradient, tf.Tensor)
-            else gradient
-            for gradient, owner in zip(gradients, self.owners, strict=True)
-        ]
-        ranks.keep(
-            [g for g, owner in zip(gradients, self.owners, strict=True) if owner != self._rank]
-        )
+    @contextmanager
+    def updating_own(self) -> Iterator[None]:
+        """While tracing: the optimizer updates only this rank's weights."""
+
+        def apply_own(apply: Callable[..., Any], gradients: Any, *arguments: Any) -> Any:
+            kept = list(map(self._kept, gradients, self.owners))
+            pairs = zip(self.owners, self._weights, strict=True)
+            with self._updating_only([weight for owner, weight in pairs if owner == self._rank]):
+                return apply(kept, *arguments)
+
+        with internals.each_replaced([self._outer_optimizer], "apply", apply_own):
+            yield
+
+    def share_weights(self, exact_sum: Callable[[tf.Tensor], tf.Tensor]) -> None:
+        """While tracing: take each weight from the rank that has updated it."""
         pairs = list(zip(self.owners, self._weights, strict=True))
-        with self._updating_only([weight for owner, weight in pairs if owner == self._rank]):
-            apply(kept)
-        for weight, value in self._from_owners(pairs, ranks.exact_sum):
+        for weight, value in self._from_owners(pairs, exact_sum):
             weight.assign(value)
 
     def fetch(self, exact_sum: Callable[[tf.Tensor], tf.Tensor]) -> None:
@@ -78,6 +82,16 @@ class RankShards:
         for slot, value in self._from_owners(self._slots, exact_sum):
             if id(slot) in elsewhere:
                 slot.assign(value.numpy())
+
+    def _kept(self, gradient: Any, owner: int) -> Any:
+        """Every rank takes part in each gradient's sum, whatever it then keeps of that."""
+        if isinstance(gradient, tf.IndexedSlices):
+            values, indices = map(needed_whole, [gradient.values, gradient.indices])
+            return tf.IndexedSlices(values, indices, gradient.dense_shape)
+        if gradient is None:
+            return None
+        total = needed_whole(gradient)
+        return _norm(total) if self._norm_will_do and owner != self._rank else total
 
     @contextmanager
     def _updating_only(self, weights: Sequence[keras.Variable]) -> Iterator[None]:
@@ -101,8 +115,10 @@ class RankShards:
         for index, (_, variable) in enumerate(pairs):
             groups.setdefault(held(variable).dtype, []).append(index)
         shapes = [variable.shape for _, variable in pairs]
-        for dtype, indices in buckets(groups, shapes):
-            sizes = [shapes[index].num_elements() for index in indices]
+        size_of = [shape.num_elements() for shape in shapes].__getitem__
+        found = [(d, each) for d, group in groups.items() for each in buckets(group, size_of)]
+        for dtype, indices in found:
+            sizes = list(map(size_of, indices))
             parts = [
                 tf.reshape(held(variable), [-1]) if owner == self._rank else tf.zeros(size, dtype)
                 for (owner, variable), size in zip((pairs[i] for i in indices), sizes, strict=True)

@@ -1,0 +1,113 @@
+"""Each replica's copy of the variables that a step uses."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.engines.interrupts import uninterrupted
+from tfdist.engines.tf.programs import trace
+from tfdist.engines.tf.scopes import outside_any_scope
+from tfdist.hardware.tf_devices import short_name
+
+# By the original's id and the copy's place, for as long as the original lives. Steps share them.
+_copies: dict[tuple[int, Hashable], tf.Variable] = {}
+
+
+class Copies:
+    """A place is a device's name, or a strategy that keeps a copy on each of its own devices.
+
+    A variable that lies at a place already is used as it is. The first place holds the truth.
+    """
+
+    def __init__(self, places: Sequence[Any]) -> None:
+        self._places = places
+        self._stand_ins: dict[int, tuple[tf.Variable, list[tf.Variable]]] = {}
+        self._written: set[int] = set()
+        self._transfers: dict[str, Callable[[], Any]] = {}
+        self._are_current = False
+
+    def add(self, variables: Iterable[tf.Variable], written: Iterable[tf.Variable]) -> None:
+        with tf.init_scope():
+            for variable in variables:
+                if id(variable) not in self._stand_ins:
+                    stand_ins = [_stand_in(variable, place) for place in self._places]
+                    self._stand_ins[id(variable)] = variable, stand_ins
+                    self._transfers.clear()
+        if not self._written.issuperset(ids := set(map(id, written))):
+            self._written |= ids
+            self._transfers.clear()
+
+    def at(self, variable: tf.Variable, place: int) -> tf.Variable:
+        return self._stand_ins[id(variable)][1][place]
+
+    def push(self) -> None:
+        """Give the copies the model's values, unless they have run ahead of those."""
+        if not self._are_current:
+            self._transfer("push", self._push)
+            self._are_current = True
+
+    def pull(self) -> None:
+        """Bring the model's variables up to date. They may be changed until the next `push`."""
+        with uninterrupted():
+            if self._are_current:
+                self._transfer("pull", self._pull)
+            self._are_current = False
+
+    def discard(self) -> None:
+        self._are_current = False
+
+    def _transfer(self, name: str, assign: Callable[[], None]) -> None:
+        if name not in self._transfers:
+            with outside_any_scope():
+                self._transfers[name] = trace(assign, [])
+        self._transfers[name]()
+
+    def _push(self) -> None:
+        for variable, stand_ins in self._stand_ins.values():
+            source = _owner(variable)
+            if copies := [each for each in stand_ins if each is not source]:
+                value = source.read_value()
+                for copy in copies:
+                    copy.assign(value, read_value=False)
+
+    def _pull(self) -> None:
+        for variable, (first, *_) in self._stand_ins.values():
+            target = _owner(variable)
+            if id(variable) in self._written and first is not target and _first(target) is variable:
+                target.assign(_first(first).read_value())
+
+
+def _stand_in(variable: tf.Variable, place: Any) -> tf.Variable:
+    owner = _owner(variable)
+    if isinstance(place, str):
+        if owner is variable and short_name(variable.device) == place:
+            return variable
+    # One that syncs on read adds up its copies, and here each holds the global value.
+    elif getattr(owner, "distribute_strategy", None) is place:
+        if owner.synchronization != tf.VariableSynchronization.ON_READ:
+            return owner
+    key = id(variable), place if isinstance(place, str) else id(place)
+    with outside_any_scope():
+        value = owner.read_value()
+        if key in _copies:
+            _copies[key].assign(value)
+        else:
+            with tf.device(place) if isinstance(place, str) else place.scope():
+                _copies[key] = tf.Variable(value, trainable=False)
+            weakref.finalize(variable, _copies.pop, key)
+    return _copies[key]
+
+
+def _owner(variable: tf.Variable) -> tf.Variable:
+    """Return the distributed variable that this one is a component of, or else itself."""
+    container = getattr(variable.handle, "_distributed_container", None)
+    container = container or getattr(variable, "_distributed_container", None)
+    return variable if container is None or container() is None else container()
+
+
+def _first(variable: tf.Variable) -> tf.Variable:
+    return getattr(variable, "values", [variable])[0]  # type: ignore[no-any-return]

@@ -1,0 +1,36 @@
+"""Which device runs each node, for a model whose variables lie on several."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tfdist.engines.tf.replicas.nodes import Node, Value
+
+
+def place(nodes: Sequence[Node], homes: Mapping[Value, str], first: str, rows_too: bool) -> None:
+    """Give each node a device: that of its variable, its weight, or else its largest input.
+
+    Unless `rows_too`, as in a pipeline, the nodes that work on rows stay with each replica.
+    """
+    nodes = [node for node in nodes if not node.is_constant and (rows_too or not node.is_local)]
+    order = {node: index for index, node in enumerate(nodes)}
+
+    def follow(node: Node, values: Sequence[Value]) -> None:
+        makers = [
+            (v.elements, order[v.node], v.node.device)
+            for v in values
+            if v.node in order and v.node.device
+        ]  # type: ignore
+        node.device = node.device or max(makers, default=(0, 0, None))[2]
+
+    for node in nodes:
+        node.device = next((homes[value] for value in [*node.writes, *node.reads]), None)
+        follow(node, [v for v in node.inputs if v.elements > 1 and not v.is_local])
+    # A weight's gradient is computed and summed where the weight is updated.
+    for node in reversed(nodes):
+        for value in node.inputs:
+            if value.elements > 1 and not value.is_rows and value.node in order and value.node:
+                value.node.device = value.node.device or node.device
+    for node in nodes:
+        follow(node, node.inputs)
+        node.device = node.device or first

@@ -1,0 +1,317 @@
+"""From the proof of a split to the nodes that each replica runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.engines.tf.replicas import kernels
+from tfdist.engines.tf.replicas.nodes import Node, Value, ancestors
+from tfdist.engines.tf.replicas.stages import run_alone, stages_of
+from tfdist.engines.tf.replicas.windows import Position
+from tfdist.model.rows.choices import Choice, Need
+from tfdist.model.rows.graph import Op, Tensor
+from tfdist.model.rows.layouts import SUM, Fact, Layout, Partial, Rows
+from tfdist.model.rows.proof import Proof, can_exchange, changing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What the program depends on, beside the step."""
+
+    replicas: int = 1
+    # Whether the replicas share no process, so that none can run an op for the others.
+    apart: bool = False
+    xla: bool = False
+    # The same seed gives other values under XLA, so draws stay outside it if Keras's would.
+    draws_in_xla: bool = False
+    # The half-precision dtypes whose sums over rows are taken in float32.
+    widened: Collection[tf.DType] = ()
+
+
+class Lowering:
+    """`whole_inputs` are those of the step's inputs that can be had whole as well as in rows.
+
+    It is None for the body of a loop or branch.
+    """
+
+    def __init__(
+        self, proof: Proof, target: Target, whole_inputs: Collection[Tensor] | None
+    ) -> None:
+        self._proof, self._target, self._whole_inputs = proof, target, whole_inputs
+        self._values: dict[tuple[Tensor, Layout], Value] = {}
+        self.nodes: list[Node] = []
+        # What the program takes: an input, and whether whole or as a replica's rows.
+        self.sources: dict[Value, tuple[Tensor, Layout]] = {}
+        for op, choice in proof.choices.items():
+            self._add_op(op, choice)
+        pairs = zip(proof.graph.outputs, proof.results, strict=True)
+        self.results = [self._get(tensor, to) for tensor, to in pairs if to is not Need.NOTHING]
+        self._order_effects()
+        self._keep_draws_from_xla()
+
+    def _get(self, tensor: Tensor, layout: Layout | Need) -> Value:
+        made = self._proof.made(tensor)
+        layout = made if isinstance(layout, Need) else layout
+        if (tensor, layout) not in self._values:
+            is_given = not layout and tensor in (self._whole_inputs or ())
+            if tensor.op is None and (layout == made or is_given):
+                value = self._source(tensor, layout)
+            elif layout is None:
+                value = self._joined(tensor, self._get(tensor, made), made)
+            elif isinstance(layout, Rows):
+                value = self._local(partial(_take, layout), self._get(tensor, None), tensor, layout)
+            else:
+                value = self._local(kernels.first_term, self._get(tensor, None), tensor, layout)
+            self._values[tensor, layout] = value
+        return self._values[tensor, layout]
+
+    def _source(self, tensor: Tensor, layout: Layout) -> Value:
+        value = self._value(tensor, layout)
+        self.sources[value] = tensor, layout
+        if isinstance(layout, Rows) and self._whole_inputs is not None:
+            return self._local(partial(_take_micro_batch, layout), value, tensor, layout)
+        return value
+
+    def _local(self, build: Callable[..., Any], value: Value, tensor: Tensor, to: Layout) -> Value:
+        return self._add(build, [value], [tensor], [to], is_local=True).outputs[0]
+
+    def _joined(self, tensor: Tensor, value: Value, layout: Layout) -> Value:
+        """Exchange the replicas' rows or terms, and return the whole tensor."""
+
+        def finish(at: Position, joined: tf.Tensor) -> list[tf.Tensor]:
+            if isinstance(layout, Rows):
+                joined = at.window(layout.count).assemble(joined, layout)
+            elif not adds:
+                joined = kernels.joined_terms(joined, layout) if layout else joined[0]
+            return [tf.cast(joined, tensor.dtype)]
+
+        adds = layout == SUM and value.dtype.is_floating
+        if not adds:
+            stacked = Value(value.dtype, value.elements, is_rows=value.is_rows)
+            node = Node(lambda _, x: [x[None]], [value], [stacked], is_local=layout is not None)
+            node.xla = self._target.xla
+            self.nodes.append(node)
+            value = stacked
+        total = Value(
+            value.dtype, value.elements * (1 if adds else self._target.replicas), value.shape
+        )
+        self.nodes.append(Node(None, [value], [total], exchange="sum" if adds else "concat"))
+        return self._add(finish, [total], [tensor], [None]).outputs[0]
+
+    def _add_op(self, op: Op, choice: Choice) -> None:
+        facts = self._proof.facts
+        pairs = zip(op.inputs, choice.wanted, strict=True)
+        inputs = [self._get(tensor, to) for tensor, to in pairs if to is not Need.NOTHING]
+        build: Callable[..., Any]
+        if op.bodies:
+            build = (_Loop if op.type == "While" else _Branches)(op, choice, facts, self._target)
+        elif Need.NOTHING in choice.wanted:
+            build = partial(_known, [(facts[tensor], tensor.dtype) for tensor in op.outputs])
+        elif Need.SHAPE in choice.wanted:
+            build = _bound(kernels.measure, op, list(map(self._proof.made, op.inputs)))
+        elif choice.is_split:
+            given = [facts[tensor] for tensor in op.inputs]
+            build = _bound(kernels.part, op, choice, given, self._target.widened)
+        else:
+            build = partial(_whole, op)
+        splits = choice.is_split or any(
+            map(self._proof.made, op.inputs if Need.SHAPE in choice.wanted else ())
+        )
+        node = self._add(build, inputs, op.outputs, choice.made, is_local=splits)
+        node.is_constant = op.type == "Const" or bool(op.inputs and not inputs)
+        node.is_local &= op.is_pure
+        node.reads, node.writes = (
+            [self._get(t, None) for t in each] for each in (op.reads, op.writes)
+        )
+        node.is_ordered, node.runs_once = op.kept or op.unrepeatable, op.unrepeatable
+        draws = not self._target.draws_in_xla and _draws(op)
+        node.xla = op.needs_xla or (self._target.xla and not draws)
+        for tensor, layout, value in zip(op.outputs, choice.made, node.outputs, strict=True):
+            self._values[tensor, layout] = value
+        if op.unrepeatable and self._target.replicas > 1:
+            self._share_first(op)
+
+    def _share_first(self, op: Op) -> None:
+        """Give every replica what an op with state of its own did on the first."""
+        for tensor in filter(can_exchange, op.outputs if self._target.apart else ()):
+            self._values[tensor, None] = self._joined(tensor, self._values[tensor, None], None)
+        for variable in op.writes:
+            assert variable.held is not None
+            handle, like = self._get(variable, None), variable.held
+            self._proof.facts[like] = Fact(None)
+            read = self._add(partial(_read, like.dtype), [handle], [like], [None])
+            read.reads, read.runs_once = [handle], True
+            value = read.outputs[0]
+            value = self._joined(like, value, None) if self._target.apart else value
+            self._add(_assign, [handle, value], [], []).writes = [handle]
+
+    def _add(
+        self,
+        build: Callable[..., Any],
+        inputs: list[Value],
+        tensors: Sequence[Tensor],
+        layouts: Sequence[Layout],
+        is_local: bool = False,
+    ) -> Node:
+        facts = [self._proof.facts[tensor] for tensor in tensors]
+
+        def shaped(at: Position, *given: Any) -> Sequence[tf.Tensor]:
+            results = build(at, *given)
+            for result, fact, layout in zip(results, facts, layouts, strict=True):
+                if not result.shape.is_fully_defined():
+                    result.set_shape(local_shape(at, fact, layout))
+            return results
+
+        outputs = list(map(self._value, tensors, layouts))
+        is_local = is_local or any(value.is_local for value in inputs)
+        self.nodes.append(Node(shaped, inputs, outputs, is_local=is_local, xla=self._target.xla))
+        return self.nodes[-1]
+
+    def _value(self, tensor: Tensor, layout: Layout) -> Value:
+        fact = self._proof.facts[tensor]
+        if isinstance(layout, Rows):
+            return Value(tensor.dtype, -(-fact.elements // self._target.replicas), is_rows=True)
+        sizes = [None] if fact.shape is None else [size.constant for size in fact.shape]
+        shape: Any = None if None in sizes or layout == Partial("Moments") else tuple(sizes)
+        dtype = (
+            kernels.term_dtype(tensor.dtype)
+            if layout in (SUM, Partial("Moments"))
+            else tensor.dtype
+        )
+        return Value(dtype, fact.elements * (3 if layout == Partial("Moments") else 2) // 2, shape)
+
+    def _order_effects(self) -> None:
+        """Keep each read and write of a variable, and each other effect, in the step's order."""
+        last_write: dict[Value | None, Node] = {}
+        reads: dict[Value | None, list[Node]] = {}
+        for node in self.nodes:
+            writes: list[Value | None] = [*node.writes, *[None] * node.is_ordered]
+            node.after += [last_write[v] for v in [*node.reads, *writes] if v in last_write]
+            for variable in writes:
+                node.after += reads.pop(variable, [])
+                last_write[variable] = node
+            for variable in node.reads:
+                reads.setdefault(variable, []).append(node)
+
+    def _keep_draws_from_xla(self) -> None:
+        """Have the seeds stay outside too, so that all draws come before one compiled stage."""
+        if self._target.xla:
+            before = [each for node in self.nodes if not node.xla for each in node.before()]
+            for node in ancestors(before, lambda n: all(v.elements <= 4 for v in n.outputs)):
+                node.xla = False
+
+
+def local_shape(at: Position, fact: Fact, layout: Layout) -> list[int | None] | None:
+    """Return as much of a part's shape as is known before the step runs."""
+    if fact.shape is None or layout == Partial("Moments"):
+        return None
+    shape = [size.constant for size in fact.shape]
+    if isinstance(layout, Rows) and layout.axis < len(shape):
+        size, count = shape[layout.axis], layout.count.constant
+        static = size is not None and count and isinstance(at.micro_batches, int)
+        shape[layout.axis] = size // count * at.window(layout.count).width if static else None
+    return shape
+
+
+class _Body:
+    """The body of a loop or branch, which has no exchanges."""
+
+    def __init__(self, proof: Proof, target: Target) -> None:
+        # Its op is compiled whole or not at all, but for the parts that must be.
+        lowered = Lowering(proof, Target(widened=target.widened), None)
+        self._stages, self._results = stages_of(lowered.nodes, lowered.results), lowered.results
+        positions = {tensor: index for index, tensor in enumerate(proof.graph.inputs)}
+        self._sources = {value: positions[tensor] for value, (tensor, _) in lowered.sources.items()}
+
+    def __call__(self, at: Position, inputs: dict[int, Any]) -> list[tf.Tensor]:
+        known = {value: inputs[index] for value, index in self._sources.items()}
+        return run_alone(self._stages, known, at, self._results)
+
+
+class _Loop:
+    def __init__(self, op: Op, choice: Choice, facts: dict[Tensor, Fact], target: Target) -> None:
+        self._test, self._body = (_Body(proof, target) for proof in choice.bodies)
+        self._given = [i for i, wanted in enumerate(choice.wanted) if wanted is not Need.NOTHING]
+        self._moving = {i: (facts[op.outputs[i]], choice.made[i]) for i in changing(op)}
+        self._count, self._parallel = len(op.outputs), op.attr("parallel_iterations")
+
+    def __call__(self, at: Position, *tensors: Any) -> list[Any]:
+        given = dict(zip(self._given, tensors, strict=True))
+        shapes = [tf.TensorShape(local_shape(at, *each)) for each in self._moving.values()]
+
+        def inputs(state: Sequence[Any]) -> dict[int, Any]:
+            return given | dict(zip(self._moving, state, strict=True))
+
+        def shaped(state: Sequence[Any]) -> list[Any]:
+            for tensor, shape in zip(state, shapes, strict=True):
+                tensor.set_shape(shape)
+            return list(state)
+
+        final = tf.while_loop(
+            lambda *state: self._test(at, inputs(state))[0],
+            lambda *state: shaped(self._body(at, inputs(state))),
+            shaped([given[index] for index in self._moving]),
+            shape_invariants=shapes,
+            parallel_iterations=self._parallel,
+        )
+        results = dict(zip(self._moving, final, strict=True))
+        return [results.get(index, _UNREAD) for index in range(self._count)]
+
+
+class _Branches:
+    def __init__(self, op: Op, choice: Choice, facts: dict[Tensor, Fact], target: Target) -> None:
+        self._branches = [_Body(proof, target) for proof in choice.bodies]
+
+    def __call__(self, at: Position, condition: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
+        inputs = dict(enumerate(tensors))
+        # tf.cond wants a result, even of branches that only have effects.
+        branches = [lambda b=branch: [*b(at, inputs), tf.constant(0)] for branch in self._branches]
+        return tf.cond(condition, *branches, name="branches")[:-1]  # type: ignore
+
+
+class _Unread:
+    """Stands for a loop's output that is its own input, which readers take directly."""
+
+    shape = tf.TensorShape([])
+
+
+_UNREAD = _Unread()
+
+
+def _bound(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    return lambda at, *tensors: function(at, *arguments, *tensors)
+
+
+def _whole(op: Op, at: Position, *tensors: Any) -> Sequence[tf.Tensor]:
+    return kernels.copy(op, tensors)
+
+
+def _known(outputs: Sequence[tuple[Fact, tf.DType]], at: Position) -> list[tf.Tensor]:
+    return [kernels.known_value(at, *each) for each in outputs]
+
+
+def _take(layout: Rows, at: Position, whole: tf.Tensor) -> list[tf.Tensor]:
+    return [at.window(layout.count).take(whole, layout)]
+
+
+def _take_micro_batch(layout: Rows, at: Position, own: tf.Tensor) -> list[tf.Tensor]:
+    return [at.window(layout.count).take_from_replica(own, layout)]
+
+
+def _read(dtype: tf.DType, at: Position, handle: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)]
+
+
+def _assign(at: Position, handle: tf.Tensor, value: tf.Tensor) -> list[tf.Tensor]:
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return []
+
+
+def _draws(op: Op) -> bool:
+    inner = (each for body in op.bodies for each in body.all_ops())
+    return any(each.type.startswith("Stateless") for each in [op, *inner])

@@ -1,0 +1,92 @@
+"""Replicas that are the processes of a job, joined by Horovod or by TensorFlow's collectives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.cluster import horovod, tf_workers
+from tfdist.engines.exchange import time_exchange
+from tfdist.engines.tf.programs import trace
+from tfdist.engines.tf.replicas.copies import Copies
+from tfdist.engines.tf.replicas.launching import Launch
+from tfdist.engines.tf.replicas.rank_shards import RankShards
+from tfdist.hardware.launcher import current_job
+from tfdist.planning.plan import Topology
+
+_COLLECTIVES = {"horovod": horovod, "multi_worker": tf_workers}
+
+
+@functools.cache
+def exchanges_begun() -> tf.Variable:
+    """Of ranks that are all inside a step, the one with the lowest count holds the others up."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.Variable(0, trainable=False, dtype=tf.int64)
+
+
+class Ranks:
+    apart = True
+
+    def __init__(
+        self, topology: Topology, name: str, float16: bool, shards: RankShards | None
+    ) -> None:
+        self.count, self._device, self._name = topology.ranks, topology.devices[0], name
+        self._collectives = _COLLECTIVES[topology.link or topology.strategy]
+        self._float16, self._shards = float16, shards
+        self.copies = Copies([self._device])
+
+    def launch(self, launch: Launch) -> Sequence[tf.Tensor]:
+        rank, link = current_job().rank, _Link(self._collectives, self._name, self._device)
+        known = launch.data(rank) | launch.captures(lambda variable: self.copies.at(variable, 0))
+        results = launch.program.build([(launch.position(rank), self._device, known)], link)
+        if self._shards:
+            link.keep_all()
+            self._shards.share_weights(lambda buffer: link.sum([buffer])[0])
+        return results
+
+    def sum_now(self, buffer: tf.Tensor) -> tf.Tensor:
+        return self._collectives.all_sum(buffer, "tfdist_state", self._device)  # type: ignore
+
+    def exchange_seconds(self, values: int) -> float:
+        def make_sum(size: int) -> Callable[[], Any]:
+            buffer, name = (
+                tf.zeros([size], tf.float16 if self._float16 else tf.float32),
+                f"timed_{size}",
+            )
+            total = trace(lambda: self._collectives.all_sum(buffer, name, self._device)[0], [])
+            return lambda: total().numpy()
+
+        return time_exchange((self._collectives.__name__, self._float16), values, make_sum)
+
+
+class _Link:
+    """The exchanges of one trace of a step."""
+
+    def __init__(self, collectives: Any, name: str, device: str) -> None:
+        self._collectives, self._name, self._device = collectives, name, device
+        self._results: list[tf.Tensor] = []
+
+    def sum(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return self._in_turn(self._collectives.all_sum, buffers[0], times=1)
+
+    def concat(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return self._in_turn(self._collectives.all_gather, buffers[0], current_job().size)
+
+    def keep_all(self) -> None:
+        """TensorFlow drops a Horovod sum that nothing reads, and other ranks then wait for ever."""
+        for result in self._results:
+            exchanges_begun().assign_add(tf.minimum(tf.math.count_nonzero(result[:1]), 0))
+
+    def _in_turn(self, collective: Any, buffer: tf.Tensor, times: int) -> list[tf.Tensor]:
+        # One after another, so that all ranks begin them in the same order.
+        with tf.control_dependencies([buffer, *self._results[-1:]]):
+            begun = exchanges_begun().assign_add(1)
+        # The size hangs on a variable, or one rank might fold a constant sum while it optimises.
+        flat = tf.reshape(buffer, [tf.size(buffer, tf.int64) + tf.minimum(begun, 0)])
+        name = f"tfdist_{self._name}_{len(self._results)}_{buffer.dtype.name}"
+        self._results.append(collective(flat, name, self._device))
+        self._results[-1].set_shape([buffer.shape[0] and buffer.shape[0] * times])
+        return self._results[-1:]

@@ -1,0 +1,117 @@
+"""The model's own step, traced as for one device, and the proofs of how it can be split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist.data.batch import Batch
+from tfdist.engines import reuse
+from tfdist.engines.tf.placement import held_state
+from tfdist.engines.tf.programs import Specs, batch_from, nesting_of, rows_of, trace
+from tfdist.engines.tf.scopes import as_on_one_device
+from tfdist.model.calls import Mode, keras_step
+from tfdist.model.internals import all_layers
+from tfdist.model.rows.fusions import fuse
+from tfdist.model.rows.graph import Op, Tensor, read_graph
+from tfdist.model.rows.inference import merged
+from tfdist.model.rows.layouts import Fact, Rows
+from tfdist.model.rows.proof import Proof, can_exchange, prove
+from tfdist.model.rows.sizes import ANY_ROWS, Size
+from tfdist.model.watching import calls_watched, name_of
+
+
+class Trace:
+    """It outlives a call, so it must not keep the model alive."""
+
+    def __init__(
+        self, model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool
+    ) -> None:
+        self._owners: dict[str, str] = {}
+        self._specs = [spec for spec in specs if spec is not None]
+        build = batch_from(like, specs)
+        with as_on_one_device(model), calls_watched(all_layers(model), self._note_scope):
+            # It also keeps alive the Python functions that the graph calls.
+            self._function = trace(lambda *a: keras_step(model, mode, build(a)), self._specs, xla)
+        traced = self._function.graph
+        self.graph = read_graph(traced)
+        fuse(self.graph)
+        count = len(traced.inputs) - len(traced.captures)
+        self.arguments = self.graph.inputs[:count]
+        self.captures = dict(zip(self.graph.inputs[count:], traced.external_captures, strict=True))
+        by_handle = {id(variable.handle): variable for variable in traced.variables}
+        self.variables = {t: by_handle[id(each)] for t, each in self.captures.items() if t.held}
+        self._proofs: dict[Any, Proof] = {}
+
+    @property
+    def has_control_flow(self) -> bool:
+        return any(op.bodies for op in self.graph.ops)
+
+    def proof(self, specs: Specs, rows: int | None, by_row: Sequence[bool]) -> Proof:
+        """Prove a split for batches like `specs`, whose arrays marked `by_row` share their rows.
+
+        `rows` is their number, or None for any number from 2 up.
+        """
+        key = specs, rows, tuple(by_row)
+        if key not in self._proofs:
+            facts = [Fact(merged(tensor, None)) for tensor in self.graph.inputs]
+            arguments = iter(enumerate(self.arguments))
+            for spec, marked in zip(filter(None, specs), by_row, strict=True):
+                for part in tf.nest.flatten(spec, expand_composites=True):
+                    index, tensor = next(arguments)
+                    facts[index] = _argument(tensor, part, rows, marked and part is spec)
+            self._proofs[key] = prove(self.graph, facts)
+        return self._proofs[key]
+
+    def results(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """Nest the graph's outputs as the step did."""
+        nest, given = self._function.structured_outputs, iter(tensors)
+        leaves = tf.nest.flatten(nest, expand_composites=True)
+        flat = [None if leaf is None else next(given) for leaf in leaves]
+        return tf.nest.pack_sequence_as(nest, flat, expand_composites=True)
+
+    def owner(self, op: Op) -> str | None:
+        """Name the layer that an op or its gradient belongs to, for a message."""
+        scopes = [scope for scope in op.name.split("/") if scope != "gradient_tape"]
+        paths = ("/".join(scopes[:depth]) for depth in range(len(scopes) - 1, 0, -1))
+        return next((self._owners[path] for path in paths if path in self._owners), None)
+
+    def _note_scope(self, layer: keras.Layer, call: Callable[[], Any], arguments: Any) -> Any:
+        self._owners[tf.get_current_name_scope()] = name_of(layer)
+        return call()
+
+
+def traced_step(model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool) -> Trace:
+    """Trace the step, or recall its trace. Only control flow is built otherwise for XLA."""
+    state = held_state(model, mode)
+
+    def recall(for_xla: bool) -> Trace | None:
+        return reuse.recall(model, mode, (nesting_of(like), specs, for_xla), state)  # type: ignore
+
+    found = recall(xla)
+    if found is None and ((found := recall(not xla)) is None or found.has_control_flow):
+        found = Trace(model, mode, like, specs, xla)
+        reuse.keep(model, mode, (nesting_of(like), specs, xla), found, state)
+    return found
+
+
+def _argument(tensor: Tensor, spec: tf.TensorSpec, rows: int | None, by_row: bool) -> Fact:
+    if spec.shape.rank is None:
+        return Fact(None, varies=True)
+    shape = [None if size is None else Size(size) for size in spec.shape]
+    if not (by_row and shape):
+        return Fact(tuple(shape), varies=True)
+    count = ANY_ROWS if rows is None else Size(rows, (), batched=True)
+    shape[0] = (shape[0] or count).as_batched()
+    layout = Rows(0, count if shape[0].over(count) else shape[0])
+    return Fact(tuple(shape), layout=layout if can_exchange(tensor) else None, varies=True)
+
+
+def arrays_by_row(specs: Specs, static: bool) -> tuple[bool, ...]:
+    """Mark the arrays of a batch that can be cut. A program for any row count cuts only one size."""
+    rows = rows_of(specs)
+    leading = [spec.shape[0] if spec.shape.rank else 0 for spec in specs if spec is not None]
+    return tuple(rows > 1 and (size > 1 if static else size == rows) for size in leading)

@@ -1,0 +1,76 @@
+"""Rules for the lists and optionals in which loops and branches keep tensors for the gradient.
+
+A list is cut as its elements are, so the axes in its lanes are those of an element.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+
+import tensorflow as tf
+
+from tfdist.model.rows.graph import Op
+from tfdist.model.rows.layouts import Fact, Flow, Lane, join
+from tfdist.model.rows.sizes import Size
+
+_AXES = range(8)
+
+
+def list_flow(op: Op, given: list[Fact]) -> Flow | None:
+    element = given[0].element if given else None
+    # The shape argument of a list of lists describes the inner list's handle.
+    nested = op.attr("element_dtype") == tf.variant
+
+    def lanes(
+        inputs: list[int], shape: int | None = None, out: int = 0, into: int = 0
+    ) -> list[Lane]:
+        shapes = [] if shape is None or nested or not given[shape].shape else [shape]
+        return [
+            Lane(
+                dict.fromkeys(inputs, axis + into),
+                dict.fromkeys(range(len(op.outputs)), axis + out),
+                shapes=dict.fromkeys(shapes, axis),
+            )
+            for axis in _AXES
+        ]
+
+    match op.type:
+        case "EmptyTensorList" | "TensorListReserve":
+            return Flow(lanes([], 0), facts={0: _list_of(None)})
+        case "OptionalNone":
+            return Flow(lanes([]), facts={0: _list_of(None)})
+        case "OptionalFromValue" if len(given) == 1:
+            return Flow(lanes([0]), facts={0: _list_of(given[0])})
+        case "OptionalGetValue" if len(op.outputs) == 1:
+            return Flow(lanes([0]), facts={0: element} if element else {})
+        case "TensorListFromTensor" if given[0].shape:
+            return Flow(lanes([0], 1, into=1), facts={0: _list_of(Fact(given[0].shape[1:]))})
+        case "TensorListPushBack":
+            return Flow(lanes([0, 1]), facts={0: _list_of(join(element, given[1]))})
+        case "TensorListPopBack":
+            return Flow(
+                lanes([0], 1), facts={0: _list_of(element)} | ({1: element} if element else {})
+            )
+        case "TensorListSetItem":  # an entry that is never set reads as zeros, so no value is sure
+            item = replace(given[2], value=None, axes=None)
+            return Flow(lanes([0, 2]), facts={0: _list_of(join(element, item))})
+        case "TensorListGetItem":
+            return Flow(lanes([0], 2), facts={0: element} if element else {})
+        case "TensorListStack" if not nested:
+            known = element and element.shape is not None
+            count = op.attr("num_elements")
+            shapes = (
+                [[Size(count) if count >= 0 else None, *element.shape]] if element and known else []
+            )
+            return Flow(lanes([0], 1, out=1), shapes)
+        case "AddN" | "ZerosLike":
+            joined = reduce(join, [fact.element for fact in given])
+            item = joined and replace(joined, value=None, axes=None)
+            return Flow(lanes(list(range(len(given)))), facts={0: _list_of(item)})
+    return None
+
+
+def _list_of(element: Fact | None) -> Fact:
+    inner = element and Fact(element.shape, element.value, element.element, element.axes)
+    return Fact((), element=inner)

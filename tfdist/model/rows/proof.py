@@ -1,0 +1,281 @@
+"""The proof of a split: for each op of the one-device step, the part that a replica computes.
+
+A forward pass follows the rows from the batch through each op's rule. A backward pass then asks
+of each op only what its readers need. Wherever a reader wants another layout than its producer
+makes, the replicas exchange the tensor, so the result is the one-device step's in every case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.model.rows import choices
+from tfdist.model.rows.choices import Choice, Need
+from tfdist.model.rows.graph import Graph, Op, Tensor
+from tfdist.model.rows.inference import MEASURES, infer, merged
+from tfdist.model.rows.layouts import SUM, Fact, Lane, Layout, Partial, Rows, join, named, same
+from tfdist.model.rows.sizes import Size
+from tfdist.model.rows.work import is_product
+
+
+@dataclass(eq=False)
+class Proof:
+    graph: Graph
+    facts: dict[Tensor, Fact]
+    # For each op that has to run.
+    choices: dict[Op, Choice] = field(default_factory=dict)
+    # The ops that were given rows and cannot be cut along them. A loop is told by the op inside.
+    unproven: dict[Op, Op] = field(default_factory=dict)
+    # The layouts in which the graph gives its outputs.
+    results: Sequence[Layout | Need] = ()
+
+    def made(self, tensor: Tensor) -> Layout:
+        if tensor.op is None:
+            return self.facts[tensor].layout
+        return self.choices[tensor.op].made[tensor.op.outputs.index(tensor)]
+
+
+def prove(graph: Graph, inputs: Sequence[Fact]) -> Proof:
+    """`inputs` says which of the graph's inputs come as rows. Its outputs are made whole."""
+    counts = [fact.layout.count for fact in inputs if isinstance(fact.layout, Rows)]
+    kept_whole: set[Op] = set()
+    while True:
+        analysis = _Analysis(graph, inputs, counts, kept_whole, in_loop=False)
+        stuck = analysis.settle([None] * len(graph.outputs))
+        if not stuck:
+            return analysis.proof
+        kept_whole |= _joined_by_lists([tensor for tensor, _ in stuck])
+
+
+def can_exchange(tensor: Tensor) -> bool:
+    op, dtype = tensor.op, tensor.dtype
+    if op is not None and op.type == "CudnnRNNV3" and tensor in op.outputs[3:]:
+        return False
+    return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool)
+
+
+def changing(loop: Op) -> list[int]:
+    """Return the positions of the values that a loop's body replaces."""
+    body = loop.bodies[1]
+    return [index for index, given in enumerate(body.inputs) if body.outputs[index] is not given]
+
+
+class _Analysis:
+    """With no `counts` of rows, nothing is split. Inside a loop or branch, nothing is exchanged."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Fact],
+        counts: Sequence[Size],
+        kept_whole: set[Op],
+        in_loop: bool,
+    ) -> None:
+        self._counts, self._kept_whole, self._in_loop = counts, kept_whole, in_loop
+        self.proof = Proof(graph, dict(zip(graph.inputs, map(named, inputs), strict=True)))
+        self._lanes: dict[Op, Sequence[Lane]] = {}
+        for op in graph.ops:
+            given = self._facts(op.inputs)
+            choice, made = self._with_bodies(op, given) if op.bodies else self._plain(op, given)
+            self.proof.choices[op] = choice
+            for tensor, fact, layout in zip(op.outputs, made, choice.made, strict=True):
+                self.proof.facts[tensor] = _laid_out(fact, layout)
+
+    @property
+    def outputs(self) -> list[Fact]:
+        return self._facts(self.proof.graph.outputs)
+
+    def settle(self, results: Sequence[Layout | Need]) -> list[tuple[Tensor, Op | None]]:
+        """Run the backward pass. Return each tensor that cannot be had as a reader wants it."""
+        proof, stuck = self.proof, []
+        proof.results = results
+        needs: dict[Tensor, dict[Layout | Need, Op | None]] = {}
+
+        def note(
+            tensors: Sequence[Tensor], layouts: Sequence[Layout | Need], by: Op | None
+        ) -> None:
+            for tensor, layout in zip(tensors, layouts, strict=True):
+                if layout is not Need.NOTHING:
+                    needs.setdefault(tensor, {})[layout] = by
+
+        note(proof.graph.outputs, results, None)
+        for op in reversed(proof.graph.ops):
+            if not op.has_effect and needs.keys().isdisjoint(op.outputs):
+                del proof.choices[op]
+                proof.unproven.pop(op, None)
+                continue
+            if op.is_pure and not op.bodies and self._may_split(op):
+                proof.choices[op] = self._for_readers(op, needs) or proof.choices[op]
+            note(op.inputs, proof.choices[op].wanted, op)
+        for tensor, wanted in needs.items():
+            made = proof.made(tensor)
+            if not can_exchange(tensor) or (made and self._in_loop):
+                stuck += [(tensor, by) for to, by in wanted.items() if to not in (made, Need.SHAPE)]
+        return stuck
+
+    def _facts(self, tensors: Sequence[Tensor]) -> list[Fact]:
+        return [self.proof.facts[tensor] for tensor in tensors]
+
+    def _may_split(self, op: Op) -> bool:
+        return bool(self._counts) and op.is_pure and op not in self._kept_whole
+
+    def _plain(self, op: Op, given: list[Fact]) -> tuple[Choice, list[Fact]]:
+        made, lanes = infer(op, given)
+        if op.is_pure and made and all(fact.is_known for fact in made):
+            return Choice([Need.NOTHING] * len(given), [None] * len(made)), made
+        if op.type in MEASURES:
+            return Choice([Need.SHAPE] * len(given), [None] * len(made)), made
+        layouts = [fact.layout for fact in given]
+        choice, has_rows = None, any(isinstance(layout, Rows) for layout in layouts)
+        if not self._in_loop and choices.is_cheaper_gathered(op, given, made):
+            return choices.whole(op), made
+        if self._may_split(op):
+            self._lanes[op] = lanes
+            offers = layouts if has_rows else choices.new_rows(op, given, self._counts)
+            choice = choices.on_rows(op, given, made, lanes, offers)
+            choice = choice or choices.on_terms(op, given, made, self._in_loop)
+        choice = choice or choices.whole(op)
+        pairs = zip(layouts, choice.wanted, strict=True)
+        # A variable is whole on every replica, so rows that are written to one are always gathered.
+        if not op.writes and any(isinstance(has, Rows) and has != to for has, to in pairs):
+            self.proof.unproven[op] = op
+        return choice, made
+
+    def _for_readers(
+        self, op: Op, needs: dict[Tensor, dict[Layout | Need, Op | None]]
+    ) -> Choice | None:
+        """Return a choice that makes just what the op's readers want, if they agree on it."""
+        choice, given, made = (
+            self.proof.choices[op],
+            self._facts(op.inputs),
+            self._facts(op.outputs),
+        )
+        asked = [
+            (index, layout, by)
+            for index, tensor in enumerate(op.outputs)
+            for layout, by in needs.get(tensor, {}).items()
+            if layout is not Need.SHAPE
+        ]
+        layouts = {layout for _, layout, _ in asked}
+        if len(layouts) != 1 or op not in self._lanes:
+            return None
+        (layout,), output = layouts, asked[0][0]
+        if isinstance(layout, Rows) and not choice.is_split:
+            cut = choices.for_rows(given, made, self._lanes[op], output, layout)
+            return cut if cut and all(cut.made[index] == layout for index, *_ in asked) else None
+        if layout is None and choice.lane and all(isinstance(each, Rows) for each in choice.made):
+            # Gather before a cheap op and not after, where one gather may serve several readers.
+            rows = {
+                t: f for t, f in zip(op.inputs, given, strict=True) if isinstance(f.layout, Rows)
+            }
+            no_larger = sum(fact.elements for fact in rows.values()) <= made[output].elements
+            if no_larger and not is_product(op) and all(by for *_, by in asked):
+                return choices.whole(op)
+        return None
+
+    def _with_bodies(self, op: Op, given: list[Fact]) -> tuple[Choice, list[Fact]]:
+        attempt = self._loop if op.type == "While" else self._branches
+        blocker: Op | None = op
+        if self._may_split(op):
+            choice, made, blocker = attempt(op, given, self._counts)
+            if blocker is None:
+                return choice, made
+        if blocker and not op.writes and any(isinstance(fact.layout, Rows) for fact in given):
+            self.proof.unproven[op] = blocker
+        return attempt(op, [replace(fact, layout=None) for fact in given], ())[:2]
+
+    def _loop(
+        self, op: Op, given: list[Fact], counts: Sequence[Size]
+    ) -> tuple[Choice, list[Fact], Op | None]:
+        """Widen what is known at the top of a turn until a turn leaves it true."""
+        moving = changing(op)
+        state = [fact if index in moving else _summed(fact) for index, fact in enumerate(given)]
+        while True:
+            body = _Analysis(op.bodies[1], state, counts, set(), in_loop=True)
+            joined = [join(*pair) or pair[0] for pair in zip(state, body.outputs, strict=True)]
+            if all(map(same, state, joined)):
+                break
+            state = joined
+        test = _Analysis(op.bodies[0], state, counts, set(), in_loop=True)
+        layouts = [fact.layout for fact in state]
+        results = [layout if i in moving else Need.NOTHING for i, layout in enumerate(layouts)]
+        stuck = body.settle(results) + test.settle([None])
+        read = [
+            i in moving or any(b.inputs[i].readers for b in op.bodies) for i in range(len(state))
+        ]
+        wanted = [to if used else Need.NOTHING for to, used in zip(layouts, read, strict=True)]
+        choice = Choice(wanted, layouts, bodies=[test.proof, body.proof])
+        return choice, _leaving(op, state), _blocker(op, stuck, [given, body.outputs], layouts)
+
+    def _branches(
+        self, op: Op, given: list[Fact], counts: Sequence[Size]
+    ) -> tuple[Choice, list[Fact], Op | None]:
+        state = list(map(_summed, given[1:]))
+        branches = [_Analysis(body, state, counts, set(), in_loop=True) for body in op.bodies]
+        ends = [branch.outputs for branch in branches]
+        joined = [join(*pair) or pair[0] for pair in zip(*ends, strict=True)]
+        layouts = [fact.layout for fact in joined]
+        stuck = [each for branch in branches for each in branch.settle(layouts)]
+        wanted: list[Layout | Need] = [None, *(fact.layout for fact in state)]
+        choice = Choice(wanted, layouts, bodies=[branch.proof for branch in branches])
+        return choice, _leaving(op, joined), _blocker(op, stuck, ends, layouts)
+
+
+def _laid_out(fact: Fact, layout: Layout) -> Fact:
+    if layout is None and fact.layout is None:
+        return fact
+    shape = fact.shape
+    if isinstance(layout, Rows) and shape and layout.axis < len(shape):
+        shape = (*shape[: layout.axis], shape[layout.axis].as_batched(), *shape[layout.axis + 1 :])
+    return replace(fact, shape=shape, layout=layout)
+
+
+def _summed(fact: Fact) -> Fact:
+    return replace(fact, layout=None) if isinstance(fact.layout, Partial) else fact
+
+
+def _leaving(op: Op, facts: Sequence[Fact]) -> list[Fact]:
+    pairs = zip(op.outputs, facts, strict=True)
+    return [named(replace(fact, shape=merged(tensor, fact.shape))) for tensor, fact in pairs]
+
+
+def _blocker(
+    op: Op,
+    stuck: Sequence[tuple[Tensor, Op | None]],
+    sources: Sequence[Sequence[Fact]],
+    layouts: Sequence[Layout],
+) -> Op | None:
+    """Return what keeps a loop or branch from being cut. `sources` are joined into its outputs."""
+    if stuck:
+        tensor, reader = stuck[-1]
+        return tensor.op if tensor.op and not isinstance(reader, Op) else reader or op
+    for tensor, layout, *facts in zip(op.outputs, layouts, *sources, strict=True):
+        if isinstance(layout, Partial) and layout != SUM:
+            return op
+        # A whole value is cut to match only if it has as many rows. A list is made to match.
+        is_cut = isinstance(layout, Rows) and tensor.dtype != tf.variant
+        if is_cut and not all(_has_rows(fact, layout) for fact in facts):
+            return op
+    return None
+
+
+def _has_rows(fact: Fact, rows: Any) -> bool:
+    size = fact.shape[rows.axis] if fact.shape and rows.axis < fact.rank else None
+    return fact.layout == rows or bool(size and size.over(rows.count * Size(rows.outer)))
+
+
+def _joined_by_lists(tensors: list[Tensor]) -> set[Op]:
+    """Return the ops that these tensors link, directly or by others that cannot be exchanged."""
+    ops: set[Op] = set()
+    while tensors:
+        tensor = tensors.pop()
+        for op in {tensor.op, *tensor.readers} - ops:
+            if op is not None:
+                ops.add(op)
+                around = [*op.inputs, *op.outputs]
+                tensors += [t for t in around if not can_exchange(t) and t.dtype != tf.resource]
+    return ops
