@@ -1,6 +1,5 @@
 """Logical CPU devices in the place of hardware that is absent. Each returns a strategy's name."""
 
-import contextlib
 import functools
 import itertools
 from dataclasses import replace
@@ -39,8 +38,9 @@ def tensorflow_tpu(patch, cores):
     """The TPU's step, with a CPU collective for its one exchange, and all the rest under XLA."""
     import tensorflow as tf
 
-    from tfdist.engines.tf import stages, strategies, tpu_step, tpu_system
+    from tfdist.engines.tf import steps, strategies, tpu_system
     from tfdist.engines.tf.programs import call_program, trace
+    from tfdist.engines.tf.replicas import stages
 
     def all_sum(value, cores):
         return tf.raw_ops.CollectiveReduceV2(
@@ -57,20 +57,15 @@ def tensorflow_tpu(patch, cores):
     def clustering():
         # XLA has no collectives between CPU devices, so it compiles the stretches between them.
         # Its code for CPUs can lose the gradient of a Max that it fuses; see docs/same-model.md.
-        return tf.xla.experimental.jit_scope(lambda n: n.op not in ("CollectiveReduceV2", "Max"))
+        # Draws stay outside too, so that they can be compared with stock Keras's on a CPU.
+        outside = ("CollectiveReduceV2", "Max", "StatelessRandom")
+        return tf.xla.experimental.jit_scope(
+            lambda n: not (n.op in outside or n.op.startswith(outside[-1]))
+        )
 
-    def compile_for_core(function, specs):
-        def clustered(*arguments):
-            with clustering():
-                return function(*arguments)
-
-        return trace(clustered, specs)
-
-    @contextlib.contextmanager
-    def clustered_stage(for_xla, placeless=stages._placeless):
-        # A micro-batch is traced in a graph of its own, which the core's scope does not reach.
-        with placeless(for_xla), clustering():
-            yield
+    def clustered_stage(stage, *arguments, build=stages.Stage.build):
+        with clustering():
+            return build(stage, *arguments)
 
     def call_unfused(*arguments):  # an op that TensorFlow has fused would run outside XLA
         tf.config.optimizer.set_experimental_options({"remapping": False})
@@ -84,9 +79,9 @@ def tensorflow_tpu(patch, cores):
     patch.setattr(strategies, "_NAMES", {type(strategy): "tpu", **strategies._NAMES})
     patch.setattr(tpu_system, "local_strategy", lambda: strategy)
     patch.setattr(tpu_system, "all_sum", all_sum)
-    patch.setattr(tpu_system, "compile_for_core", compile_for_core)
-    patch.setattr(stages, "_placeless", clustered_stage)
-    patch.setattr(tpu_step, "call_program", call_unfused)
+    patch.setattr(tpu_system, "compile_for_core", trace)
+    patch.setattr(stages.Stage, "build", clustered_stage)
+    patch.setattr(steps, "call_program", call_unfused)
     return "tpu"
 
 

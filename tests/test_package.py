@@ -117,8 +117,8 @@ def test_no_exception_is_caught_wholesale_to_go_on_without_it():
         for path, call in nodes(ast.Call)
         if ast.unparse(call.func).endswith("suppress") and any(map(catches_all, call.args))
     }
-    # These hand the error on: to the reading thread, and to all ranks as a finding.
-    assert found - {"data/prefetch.py", "cluster/horovod.py"} == set()
+    # These hand the error on: to the reading thread, to all ranks, and to the end of a trace.
+    assert found - {"data/prefetch.py", "cluster/horovod.py", "engines/tf/survey.py"} == set()
 
 
 @pytest.mark.parametrize("name", ["fit", "evaluate", "predict"])

@@ -441,7 +441,7 @@ def deephit():
 
 
 def _case(build, *data):
-    return Case(build, data, {"batch_size": 16, "epochs": 2})
+    return Case(build, data, {"batch_size": 16, "epochs": 2}, by_position=True)
 
 
 GUIDES: dict[str, Case] = {

@@ -148,7 +148,7 @@ def _with(*middle):
 
 
 def _case(build, **arguments):
-    return Case(build, (X, Y), {"batch_size": 16, "epochs": 3, **arguments})
+    return Case(build, (X, Y), {"batch_size": 16, "epochs": 3, **arguments}, by_position=True)
 
 
 MIXING: dict[str, Case] = {
@@ -176,5 +176,3 @@ MIXING: dict[str, Case] = {
         lambda: _with(Apply(quantise, name="quantise"), Experts(name="experts"))
     ),
 }
-for name, case in MIXING.items():
-    case.name = name

@@ -15,6 +15,8 @@ import pytest
 
 import tfdist
 from tests.support import ON_TENSORFLOW
+from tfdist.model.batch_norm import batch_norm_layers
+from tfdist.model.internals import all_layers
 
 ROUNDING = 1e-5
 
@@ -63,6 +65,9 @@ class Case:
     # Where Keras itself trains another model under XLA: the oracle for an engine that needs XLA.
     stock_under_xla: "Case | None" = None
     calls: int = 1
+    # Whether a row's place in the batch matters, as it does to a random draw. Keras's distance
+    # from itself on reordered rows is then no measure of rounding, and does not widen the bound.
+    by_position: bool = False
     # Under this, Keras's results are kept in the folder that ORACLE_CACHE names, if any.
     name: str | None = None
 
@@ -81,8 +86,7 @@ class Case:
 
     @cached_property
     def batch_statistics(self):
-        normalizing = keras.layers.BatchNormalization
-        return any(isinstance(each, normalizing) and each.trainable for each in self.build().layers)
+        return bool(batch_norm_layers(all_layers(self.build())))
 
     @cached_property
     def expected(self):
@@ -133,16 +137,20 @@ class Case:
 
 
 def assert_parity(case, engine):
+    """Returns the plan of the last call."""
+    plans = []
+
     def fit(model, **arguments):
         history = tfdist.fit(model, **arguments, **engine.arguments)
         assert history.plan.replicas == engine.replicas, history.plan
+        plans.append(history.plan)
         return history
 
     has_text = any(array.dtype.kind == "U" for array in keras.tree.flatten(case.data))
     if has_text and not engine.holds_text:
         with pytest.raises(tfdist.TfdistError, match=r"cannot hold text.*\[text-tensor\]"):
             case.run(fit)
-        return
+        return None
     if engine.micro_batch_size != "auto" and case.batch_statistics:  # the contract's one exception
         with pytest.warns(tfdist.TfdistWarning, match="statistics from micro-batches"):
             assert all(np.isfinite(value).all() for value in case.run(fit).values())
@@ -154,9 +162,10 @@ def assert_parity(case, engine):
     distances = {name: _distance(found[name], case.expected[name]) for name in found}
     worst = max(distances, key=distances.get)
     # The second oracle run is made only when it could matter.
-    assert distances[worst] <= ROUNDING or distances[worst] <= 10 * max(
-        case.stock_noise.values()
+    assert distances[worst] <= ROUNDING or (
+        not case.by_position and distances[worst] <= 10 * max(case.stock_noise.values())
     ), f"{worst} is {distances[worst]:.2g} from stock Keras"
+    return plans[-1]
 
 
 def _for_keras(array):

@@ -9,6 +9,7 @@ import tfdist
 from tests import rehearsal
 from tests.parity import models
 from tests.parity.conftest import ENGINES
+from tests.parity.mixing import MIXING
 from tests.parity.oracle import Case, Engine, assert_parity
 from tests.support import ON_TENSORFLOW, mlp, regression, two_output_model, two_targets
 
@@ -170,6 +171,7 @@ CASES = {
 }
 if ON_TENSORFLOW:  # on JAX, Keras refuses to build it
     CASES["synchronized BatchNormalization"] = Case(batch_norm(synchronized=True), UNEVEN)
+CASES |= MIXING
 for name, case in CASES.items():
     case.name = name
 # Between them, these reach each way in which an engine splits a batch and joins the results.
@@ -184,12 +186,13 @@ CORE = [
     "global max pooling",
     "strings through a lookup",
     "mixed_float16",
+    "a position embedding under Adam",
 ]
 BEYOND = [pytest.param(name, marks=pytest.mark.beyond_core) for name in CASES if name not in CORE]
 
 
 # What a TPU does slowly is warned of; no other warning is expected.
-@pytest.mark.filterwarnings(r"ignore:.*(\[tpu-float16\]|does not divide by 3 cores)")
+@pytest.mark.filterwarnings(r"ignore:.*\[tpu-float16\]")
 @pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
 @pytest.mark.parametrize("name", CORE + BEYOND)
 def test_trains_the_model_that_one_device_would(name, engine):

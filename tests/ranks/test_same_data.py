@@ -118,15 +118,32 @@ def test_streams_with_steps_per_epoch_train_as_on_one_device(strategy, make):
     assert_same_weights(ours, stock)
 
 
-def test_a_model_that_cannot_be_split_is_still_one_model(strategy):
+def test_a_model_that_runs_eagerly_is_still_one_model(strategy):
     def build():
         return quick_mlp(keras.layers.Lambda(lambda h: h - keras.ops.mean(h, axis=0)))
 
     stock, ours = build(), build()
     stock.fit(X, Y, shuffle=False, **QUIET)
-    ours.run_eagerly = not ON_TENSORFLOW  # JAX splits whatever it compiles
+    ours.run_eagerly = True
     with pytest.warns(tfdist.TfdistWarning, match="whole on each rank"):
         tfdist.fit(ours, X, Y, shuffle=False, strategy=strategy, **QUIET)
+    assert_same_weights(ours, stock)
+
+
+def test_rows_may_mix_and_python_code_gives_all_ranks_the_chiefs_result(strategy):
+    def build(factor):
+        def mix(x):
+            if ON_TENSORFLOW:
+                import tensorflow as tf
+
+                x *= tf.reshape(tf.numpy_function(lambda: np.float32(factor), [], "float32"), [])
+            return keras.ops.cumsum(x, axis=0) / 8
+
+        return quick_mlp(keras.layers.Lambda(mix, (8,)), keras.layers.BatchNormalization())
+
+    stock, ours = build(1), build(1 - 2 * tfdist.rank())
+    stock.fit(X, Y, shuffle=False, **QUIET)
+    tfdist.fit(ours, X, Y, shuffle=False, strategy=strategy, **QUIET)
     assert_same_weights(ours, stock)
 
 

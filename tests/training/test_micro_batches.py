@@ -1,5 +1,7 @@
 """Micro-batches beyond the parity suite: their size, and a device that runs out of memory."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import pytest
@@ -20,8 +22,16 @@ X, Y = regression(32)
 QUIET = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0}
 
 
+def devour(x, rows, most):
+    """Ask for more memory than any machine has, if there are more than `most` rows."""
+    line = x[0, 0] + ops.arange(2**23 if rows > most else 16, dtype="float32")
+    return ops.sum(ops.sort(line[:, None] * line) * line)
+
+
 class Hungry(layers.Layer):
-    """With more than `most` rows, its backward pass asks for more memory than any machine has."""
+    """Stands for a device that has no room for a backward pass on more than `most` rows."""
+
+    marks_only = False
 
     def __init__(self, most):
         super().__init__()
@@ -32,10 +42,14 @@ class Hungry(layers.Layer):
         def identity(x):
             def gradient(*given, upstream=None):
                 upstream = given[0] if upstream is None else upstream
-                if x.shape[0] <= self.most:
+                if not ON_TENSORFLOW:
+                    import jax
+
+                    jax.debug.callback(lambda _: None, devour(upstream, x.shape[0], self.most))
                     return upstream
-                line = upstream[0, 0] + ops.arange(2**23, dtype="float32")
-                return upstream + ops.sum(ops.sort(line[:, None] * line) * line)
+                if self.marks_only:
+                    return upstream + 0 * ops.sinh(upstream)
+                return upstream + 0 * devour(upstream, x.shape[0], self.most)
 
             return x, gradient
 
@@ -43,6 +57,27 @@ class Hungry(layers.Layer):
 
     def compute_output_shape(self, shape):
         return shape
+
+
+@pytest.fixture
+def room_for_four_rows(monkeypatch):
+    """On TensorFlow no op can tell that it runs in a micro-batch, so a kernel has to."""
+    if not ON_TENSORFLOW:
+        return
+    from tfdist.engines.tf.replicas import kernels, tracing
+
+    def copy(op, inputs, copy=kernels.copy, **changed):
+        if op.type == "Sinh":
+            return [inputs[0] * devour(inputs[0], inputs[0].shape[0], 4)]
+        return copy(op, inputs, **changed)
+
+    def keras_step(*arguments, step=tracing.keras_step):
+        with monkeypatch.context() as patch:
+            patch.setattr(Hungry, "marks_only", True)
+            return step(*arguments)
+
+    monkeypatch.setattr(kernels, "copy", copy)
+    monkeypatch.setattr(tracing, "keras_step", keras_step)
 
 
 def hungry(most, width=8):
@@ -53,7 +88,7 @@ def hungry(most, width=8):
 
 
 @pytest.mark.parametrize("width", [8, 1600])  # the larger is too large to be copied first
-def test_auto_halves_on_running_out_of_memory_and_loses_no_step(width):
+def test_auto_halves_on_running_out_of_memory_and_loses_no_step(width, room_for_four_rows):
     ours, stock = hungry(4, width), hungry(16, width)
     with pytest.warns(tfdist.TfdistWarning, match="no room for a train step on (16|8) rows"):
         history = tfdist.fit(ours, X, Y, strategy="single", **QUIET)
@@ -62,7 +97,7 @@ def test_auto_halves_on_running_out_of_memory_and_loses_no_step(width):
     assert_same_weights(ours, stock)
 
 
-def test_a_size_that_was_asked_for_is_not_halved():
+def test_a_size_that_was_asked_for_is_not_halved(room_for_four_rows):
     model = hungry(4)
     with pytest.raises(tfdist.TfdistError, match=r"out of memory.* micro_batch_size=4"):
         tfdist.fit(model, X, Y, strategy="single", micro_batch_size=8, **QUIET)
@@ -98,14 +133,32 @@ def test_the_backward_pass_sees_the_dropout_masks_of_the_forward_pass():
     assert step == pytest.approx(history.history["sum"][0] / 8) and step != 64
 
 
-def test_a_model_that_couples_its_rows_is_not_worked_in_pieces():
+def test_a_model_that_mixes_its_rows_is_exact_or_not_worked_in_micro_batches():
     def build():
         return mlp(layers.Lambda(lambda x: x - ops.mean(x, axis=0), output_shape=(8,)))
 
     ours, stock = build(), build()
-    with pytest.warns(tfdist.TfdistWarning, match="all of a batch at once.*other rows"):
+    warns = pytest.warns(tfdist.TfdistWarning, match="all of a batch at once")
+    with nullcontext() if ON_TENSORFLOW else warns:
         history = tfdist.fit(ours, X, Y, strategy="single", micro_batch_size=4, **QUIET)
-    assert history.plan.micro_batch_size is None
+    assert history.plan.micro_batch_size == (4 if ON_TENSORFLOW else None)
+    stock.fit(X, Y, **QUIET)
+    assert_same_weights(ours, stock)
+
+
+def test_a_micro_batch_size_gives_batch_normalization_each_micro_batchs_statistics():
+    class ByFours(layers.BatchNormalization):
+        def call(self, x, training=False):
+            fours = ops.reshape(x, (-1, 4, 8))
+            mean, variance = ops.moments(fours, [1], keepdims=True)
+            for moving, found in [(self.moving_mean, mean), (self.moving_variance, variance)]:
+                moving.assign(0.99 * moving + 0.01 * ops.mean(found, axis=(0, 1)))
+            normal = (fours - mean) * ops.rsqrt(variance + self.epsilon)
+            return ops.reshape(normal, (-1, 8)) * self.gamma + self.beta
+
+    ours, stock = quick_mlp(layers.BatchNormalization()), quick_mlp(ByFours())
+    with pytest.warns(tfdist.TfdistWarning, match="statistics from micro-batches"):
+        tfdist.fit(ours, X, Y, strategy="single", micro_batch_size=4, **QUIET)
     stock.fit(X, Y, **QUIET)
     assert_same_weights(ours, stock)
 

@@ -11,9 +11,6 @@ import keras
 from tfdist.model import internals
 from tfdist.model.calls import call_model
 
-# Far from any gap between the seeds that people pick, so replicas' streams do not meet.
-_REPLICA_SEED_STRIDE = 15_485_863
-
 
 class Forward(NamedTuple):
     """Everything that a forward pass leaves behind. The lists follow the flattened outputs."""
@@ -73,15 +70,6 @@ class PureModel:
         flat = keras.tree.flatten(outputs)
         masks, logits = map(internals.mask_of, flat), map(internals.logits_of, flat)
         return Forward(outputs, list(masks), list(logits), losses, scope.updates)
-
-    def seeded_for(self, replica: Any, count: int, values: Sequence[Any]) -> list[Any]:
-        """The values with seeds of this replica's own. Replica 0 keeps the model's."""
-        shifts = [[each * _REPLICA_SEED_STRIDE % 2**30, 0] for each in range(count)]
-        shift = keras.ops.convert_to_tensor(shifts)[replica]
-        return [
-            value + keras.ops.cast(shift, value.dtype) if is_seed(variable) else value
-            for variable, value in zip(self.variables, values, strict=True)
-        ]
 
 
 class StateScope(keras.StatelessScope):

@@ -22,7 +22,7 @@ from tfdist.model.splitting import SplitRules
 
 # Keys in `Forward.losses` of a scored piece: its loss times what that is a mean of, and the latter.
 SCORE, COUNT = (-1, 0), (-1, 1)
-# Like the stride between replicas, far from any gap between the seeds that people pick.
+# Far from any gap between the seeds that people pick.
 _PIECE_SEED_STRIDE = 32_749
 
 _WEIGHTED_MEAN = "mean_with_sample_weight"

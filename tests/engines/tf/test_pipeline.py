@@ -1,13 +1,15 @@
 """Cutting a model into stages, beyond what the parity suite's small models need."""
 
+from collections import Counter
+
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 import tfdist
 from benchmarks.buffers import state_by_device
+from tests.engines.tf.programs import all_ops, traced_programs
 from tests.parity.oracle import Case, Engine, assert_parity
 from tests.support import assert_same_weights, mlp, regression
 
@@ -71,16 +73,10 @@ def one_layer():
     return model
 
 
-def noisy():
-    return mlp(layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(8,)))
-
-
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (own_step, "its own train_step"),
         (one_layer, "fewer than two layers"),
-        (noisy, "tf.random"),
         (lambda: mlp(run_eagerly=True), "runs eagerly"),
     ],
 )
@@ -91,19 +87,32 @@ def test_a_model_that_cannot_be_cut_is_told_why(build, cause):
     assert len(state_by_device(model)) == 1
 
 
-def test_under_sharded_an_own_step_runs_where_the_weights_lie():
+@pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
+@pytest.mark.parametrize("strategy", ["sharded", "pipeline"])
+def test_a_model_with_its_own_step_is_split(strategy):
     ours, stock = own_step(), own_step()
     stock.set_weights(ours.get_weights())
-    with pytest.warns(tfdist.TfdistWarning, match="own train_step.*where each weight lies"):
-        tfdist.fit(ours, X, Y, verbose=0, shuffle=False, strategy="sharded")
+    plan = tfdist.fit(ours, X, Y, verbose=0, shuffle=False, strategy=strategy).plan
     stock.fit(X, Y, verbose=0, shuffle=False)
     assert_same_weights(ours, stock)
-    assert len(state_by_device(ours)) == 3
+    assert len(state_by_device(ours)) > 1 and plan.split_share == 1
 
 
-def test_rows_that_belong_together_pass_through_the_stages_as_one_piece():
+@pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
+def test_rows_that_belong_together_pass_through_the_stages_in_micro_batches():
     def build():
         return mlp(layers.Lambda(lambda x: x - ops.mean(x, axis=0), output_shape=(8,)))
 
-    with pytest.warns(tfdist.TfdistWarning, match="all of a batch at once.*other rows"):
-        assert_parity(Case(build, (X, Y)), Engine("pipeline", 3))
+    assert_parity(Case(build, (X, Y)), Engine("pipeline", 3))
+
+
+def test_each_product_runs_where_its_weight_lies(monkeypatch):
+    model, programs = (
+        mlp(*(layers.Dense(8, "tanh") for _ in range(5))),
+        traced_programs(monkeypatch),
+    )
+    tfdist.fit(model, X, Y, verbose=0, strategy="pipeline")
+    products = Counter(op.device[-5:] for op in all_ops(programs[0].graph) if op.type == "MatMul")
+    kernels = Counter(layer.kernel.value.device[-5:] for layer in model.layers)
+    # One forwards and two backwards, but that the inputs need no gradient.
+    assert products + Counter(["CPU:0"]) == kernels + kernels + kernels and len(kernels) == 3

@@ -1,4 +1,4 @@
-"""Models whose batch cannot be split, and models that only look so."""
+"""Models that mix their rows, keep state or call Python, on several devices."""
 
 import keras
 import numpy as np
@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tfdist
-from tests.support import FEATURES, assert_same_weights, quick_mlp, regression
+from tests.support import FEATURES, assert_same_weights, mirrored, mlp, quick_mlp, regression
 
 X, Y = regression(40)
 QUIET = {"batch_size": 8, "shuffle": False, "verbose": 0}
@@ -99,93 +99,145 @@ def stateful_rnn():
     return model
 
 
-UNSPLITTABLE = {
-    "depends on other rows": lambda: quick_mlp(layers.Lambda(lambda x: x - ops.mean(x, axis=0))),
-    "one row depends on": lambda: quick_mlp(Gated()),
-    "other rows of the batch": lambda: quick_mlp(CentredInTraining()),
-    "stored instead of returning": stashing,
-    "tf.function of its own": lambda: quick_mlp(InsideFunction()),
-    '"calls:0", which Keras does not track': untracked_counter,
-    "couples the rows": lambda: quick_mlp(Contrast()),
-    'updates ".*highest"': lambda: quick_mlp(RunningMaximum()),
-    "fails on a part of a batch": lambda: quick_mlp(
-        layers.Lambda(lambda x: ops.reshape(x, (8, 8)))
+class Sometimes(layers.Wrapper):
+    def call(self, x):
+        return ops.cond(ops.all(x < 2), lambda: self.layer(x, training=True), lambda: x)
+
+
+def applying(function):
+    return lambda: quick_mlp(layers.Lambda(function, (8,), name="odd"))
+
+
+# With what the plan must name as running on the whole batch.
+UNUSUAL = {
+    "centres the batch": (applying(lambda x: x - ops.mean(x, axis=0)), None),
+    "mixes behind a gate": (lambda: quick_mlp(Gated()), None),
+    "centres in training": (lambda: quick_mlp(CentredInTraining()), None),
+    "stores a tensor for the loss": (stashing, None),
+    "reads weights in a tf.function": (lambda: quick_mlp(InsideFunction()), None),
+    "has a variable that Keras does not track": (untracked_counter, None),
+    "keeps a running maximum": (lambda: quick_mlp(RunningMaximum()), None),
+    "has its batch size written in": (applying(lambda x: ops.reshape(x, (8, 8))), None),
+    "has a stateful RNN": (stateful_rnn, None),
+    "is rematerialized": (recomputed, None),
+    "contrasts its rows": (lambda: quick_mlp(Contrast(name="odd")), 'MatMul in layer "odd"'),
+    "scans its rows": (applying(lambda x: ops.cumsum(x, 0) / 8), 'Cumsum in layer "odd" (Lambda)'),
+    "normalizes inside a cond": (
+        lambda: quick_mlp(Sometimes(layers.BatchNormalization(), name="odd")),
+        'If in layer "odd"',
     ),
-    "stateful layer": stateful_rnn,
-    "custom gradient": recomputed,
-    "runs eagerly": lambda: quick_mlp(run_eagerly=True),
 }
 
 
-@pytest.mark.parametrize("cause", UNSPLITTABLE)
-def test_a_model_that_cannot_be_split_trains_whole_and_says_why(cause):
-    stock, ours = UNSPLITTABLE[cause](), UNSPLITTABLE[cause]()
+@pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_an_unusual_model_is_split_and_trains_the_same(kind):
+    build, unproven = UNUSUAL[kind]
+    stock, ours = build(), build()
     stock.fit(X, Y, **QUIET)
-    with pytest.warns(tfdist.TfdistWarning, match=f"one device, not on 3.*{cause}"):
-        plan = tfdist.fit(ours, X, Y, **QUIET).plan
-    assert (plan.strategy, plan.replicas) == ("single", 1)
+    plan = tfdist.fit(ours, X, Y, **QUIET).plan
     assert_same_weights(ours, stock)
+    assert plan.replicas == 3 and plan.split_share > 0.6
+    assert unproven in str(plan) if unproven else not plan.unproven
 
 
-def test_dropout_does_not_hide_that_a_model_couples_its_rows():
-    with pytest.warns(tfdist.TfdistWarning, match="couples the rows"):
-        tfdist.fit(quick_mlp(layers.Dropout(0.5), Contrast()), X, Y, epochs=0, **QUIET)
+def test_a_model_that_runs_eagerly_stays_on_one_device_and_says_why():
+    with pytest.warns(tfdist.TfdistWarning, match="one device, not on 3.*runs eagerly"):
+        assert tfdist.fit(quick_mlp(run_eagerly=True), X, Y, **QUIET).plan.replicas == 1
 
 
-def test_a_first_call_on_one_row_does_not_hide_that_a_model_couples_its_rows():
-    model = UNSPLITTABLE["depends on other rows"]()
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: ops.sort(x, axis=0),
+        lambda x: ops.take(x, [3, 1, 0, 2, 7, 7, 5, 4], axis=0),
+        lambda x: ops.matmul(ops.tri(8) / 8, x),
+    ],
+    ids=["sort", "take", "matmul"],
+)
+def test_the_layers_around_one_that_mixes_rows_are_still_split(mix):
+    wide = [layers.Dense(64, "tanh"), layers.Dense(64)]
+    model = quick_mlp(layers.Lambda(mix, (8,)), *wide)
+    assert tfdist.fit(model, X, Y, epochs=0, **QUIET).plan.split_share > 0.95
+
+
+def test_a_first_call_on_one_row_does_not_hide_that_a_model_mixes_its_rows():
+    model = UNUSUAL["scans its rows"][0]()
     tfdist.predict(model, X[:1], verbose=0)
-    with pytest.warns(tfdist.TfdistWarning, match="depends on other rows"):
-        found = tfdist.predict(model, X, verbose=0)
-    np.testing.assert_allclose(found, model.predict(X, verbose=0), atol=1e-6)
+    np.testing.assert_allclose(
+        tfdist.predict(model, X, verbose=0), model.predict(X, verbose=0), atol=1e-6
+    )
 
 
-def test_text_that_is_padded_by_the_batch_is_not_split():
+def test_text_is_padded_by_the_whole_batch():
     vectorize = layers.TextVectorization(vocabulary=["a", "b"])
     stack = [vectorize, layers.Embedding(4, 2), layers.GlobalAveragePooling1D()]
     model = keras.Sequential([keras.Input((1,), dtype="string"), *stack])
     texts = tf.constant([["a"], ["b"], ["a"]] * 3 + [["a b a b"]])
-    with pytest.warns(tfdist.TfdistWarning, match="pads by the batch"):
-        found = tfdist.predict(model, texts, verbose=0)
+    found = tfdist.predict(model, texts, verbose=0)
     np.testing.assert_allclose(found, model.predict(texts, verbose=0), atol=1e-6)
 
 
-class NoisySum(layers.Layer):
-    """Adds a loss of about 1 for each row."""
+@pytest.mark.parametrize("micro_batch_size", ["auto", 2])
+def test_python_code_runs_once_a_step_on_the_whole_batch(micro_batch_size):
+    seen = []
 
-    def __init__(self, noise=None):
-        super().__init__()
-        self.noise = noise or layers.GaussianNoise(0.05)
+    def note(part):
+        seen.append(len(part))
+        return np.float32(len(seen))
 
-    def call(self, x):
-        self.add_loss(ops.sum(1 + 0.1 * self.noise(x, training=True)[:, 0]))
-        return x
+    def build():
+        return applying(lambda x: x / tf.reshape(tf.numpy_function(note, [x], x.dtype), []))()
 
-
-def test_a_random_add_loss_term_that_is_a_sum_stays_one():
-    found = tfdist.fit(quick_mlp(NoisySum()), X, Y, **QUIET)
-    expected = quick_mlp(NoisySum()).fit(X, Y, **QUIET)
-    assert found.plan.replicas == 3
-    assert found.history["loss"] == pytest.approx(expected.history["loss"], rel=0.02)
-
-
-def test_an_add_loss_term_that_no_trial_can_judge_is_warned_of():
-    def in_python(x, training):
-        return tf.ensure_shape(tf.numpy_function(lambda part: part, [x], x.dtype), x.shape)
-
-    with pytest.warns(tfdist.TfdistWarning, match="taken as a mean over rows"):
-        tfdist.fit(quick_mlp(NoisySum(in_python)), X, Y, **QUIET)
-
-
-def test_a_step_that_cannot_be_traced_for_a_replica_runs_whole_and_says_so():
-    class Sometimes(layers.Wrapper):
-        def call(self, x):
-            return ops.cond(ops.all(x < 2), lambda: self.layer(x, training=True), lambda: x)
-
-    stock, ours = (quick_mlp(Sometimes(layers.BatchNormalization())) for _ in range(2))
+    stock, ours = build(), build()
     stock.fit(X, Y, **QUIET)
-    with pytest.warns(tfdist.TfdistWarning, match="one device, not on 3"):
-        assert tfdist.fit(ours, X, Y, **QUIET).plan.replicas == 1
+    seen.clear()
+    tfdist.fit(ours, X, Y, micro_batch_size=micro_batch_size, **QUIET)
+    assert seen == [8] * 5
+    assert_same_weights(ours, stock)
+
+
+def test_all_replicas_get_the_same_draws_from_tf_random():
+    def trained(fit):
+        model = applying(lambda x: x * tf.random.uniform([8]) + tf.random.normal(tf.shape(x)))()
+        fit(model, X, Y, **QUIET)
+        return model
+
+    assert_same_weights(
+        trained(tfdist.fit), trained(lambda *a, **k: tfdist.fit(*a, **k, strategy=mirrored(2)))
+    )
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("micro_batch_size", ["auto", 2])
+def test_keras_random_layers_draw_what_they_draw_on_one_device(jit_compile, micro_batch_size):
+    def build():
+        keras.utils.set_random_seed(0)
+        noisy = layers.GaussianNoise(0.3), layers.Dense(7), layers.Dropout(0.5)
+        return mlp(*noisy, jit_compile=jit_compile)
+
+    stock, ours = build(), build()
+    stock.fit(X, Y, **QUIET)
+    assert tfdist.fit(ours, X, Y, micro_batch_size=micro_batch_size, **QUIET).plan.split_share == 1
+    assert_same_weights(ours, stock)
+
+
+def test_inputs_with_different_row_counts_are_split_too():
+    class TwoBatches(keras.Sequential):
+        def train_step(self, data):
+            joined = ops.concatenate(data[0], axis=0)
+            return super().train_step((joined, joined[:, :1]))
+
+    def build():
+        keras.utils.set_random_seed(0)
+        model = TwoBatches([keras.Input((FEATURES,)), layers.Dense(32, "tanh"), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    many, few = (tf.data.Dataset.from_tensor_slices(X[: 4 * n]).batch(n) for n in (8, 3))
+    data, stock, ours = tf.data.Dataset.zip(((many, few),)), build(), build()
+    stock.fit(data, shuffle=False, verbose=0)
+    assert tfdist.fit(ours, data, verbose=0).plan.split_share > 0.9
     assert_same_weights(ours, stock)
 
 

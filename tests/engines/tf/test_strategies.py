@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
+from tensorflow.python.eager import context
 
 import tfdist
 from tests.support import (
@@ -38,18 +39,14 @@ def test_auto_uses_every_device():
     ids=["one device", "two devices without the model's"],
 )
 def test_a_strategy_object_runs_the_model_on_its_devices(strategy):
-    seen, strategy = set(), strategy()
-
-    def note_device(x):
-        if tf.inside_function() and tf.distribute.has_strategy():
-            seen.add(tf.DeviceSpec.from_string(tf.identity(x).device).device_index)
-        return x
-
-    stock, ours = quick_mlp(), quick_mlp(layers.Lambda(note_device))
+    stock, ours = quick_mlp(), quick_mlp()
     stock.fit(X, Y, **QUIET)
-    plan = tfdist.fit(ours, X, Y, strategy=strategy, **QUIET).plan
-    assert {f"CPU:{index}" for index in seen} == set(plan.devices)
-    assert "CPU:0" not in plan.devices
+    with context.collect_graphs(optimized=False) as graphs:
+        plan = tfdist.fit(ours, X, Y, strategy=strategy(), **QUIET).plan
+    nodes = [node for graph in graphs for each in graph.library.function for node in each.node_def]
+    nodes += [node for graph in graphs for node in graph.node]
+    seen = {node.device[-5:] for node in nodes if node.op == "TanhGrad" and node.device}
+    assert seen == set(plan.devices) and "CPU:0" not in seen
     assert_same_weights(ours, stock)
 
 
@@ -131,9 +128,10 @@ class OwnStep(keras.Sequential):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "scoped"), [("single", False), ("mirrored", False), ("auto", True)]
+    ("strategy", "scoped", "replicas"),
+    [("single", False, 1), ("mirrored", False, 3), ("auto", True, 2)],
 )
-def test_a_model_with_its_own_train_step_trains_with_a_warning(strategy, scoped):
+def test_a_model_with_its_own_train_step_trains_on_every_device(strategy, scoped, replicas):
     def build():
         keras.utils.set_random_seed(0)
         model = OwnStep([keras.Input((FEATURES,)), layers.Dense(1)])
@@ -144,9 +142,8 @@ def test_a_model_with_its_own_train_step_trains_with_a_warning(strategy, scoped)
     with mirrored(2).scope() if scoped else contextlib.nullcontext():
         ours = build()
     expected = stock.fit(X, Y, epochs=2, **QUIET)
-    with pytest.warns(tfdist.TfdistWarning, match="own train_step.*one device.*Not guaranteed"):
-        found = tfdist.fit(ours, X, Y, epochs=2, strategy=strategy, **QUIET)
-    assert found.plan.replicas == 1
+    found = tfdist.fit(ours, X, Y, epochs=2, strategy=strategy, **QUIET)
+    assert (found.plan.replicas, found.plan.split_share) == (replicas, replicas > 1)
     assert_same_logs(found.history, expected.history)
     assert_same_weights(ours, stock)
 
@@ -158,17 +155,20 @@ def test_an_own_step_may_log_none():
 
     model = LogsNone([keras.Input((FEATURES,)), layers.Dense(1)])
     model.compile("sgd")
-    with pytest.warns(tfdist.TfdistWarning, match="own train_step"):
-        assert list(tfdist.fit(model, X, Y, **QUIET).history) == ["last", "twice"]
+    assert list(tfdist.fit(model, X, Y, **QUIET).history) == ["last", "twice"]
 
 
-def test_each_replica_works_on_its_share_of_the_global_batch():
-    class PartSize(layers.Layer):
-        def call(self, x):
-            return x * 0 + tf.numpy_function(lambda part: np.float32(len(part)), [x], x.dtype)
+@pytest.mark.parametrize("metric", ["OneHotMeanIoU", "BinaryIoU"])
+def test_a_metric_from_the_users_scope_counts_each_row_once(metric):
+    def build():
+        arguments = {"num_classes": 2} if metric == "OneHotMeanIoU" else {}
+        return quick_mlp(
+            outputs=2, metrics=[getattr(keras.metrics, metric)(name="iou", **arguments)]
+        )
 
-        def compute_output_shape(self, shape):
-            return shape
-
-    model = keras.Sequential([keras.Input((FEATURES,)), PartSize()])
-    assert (tfdist.predict(model, X[:12], batch_size=12, verbose=0) == 4).all()
+    targets = np.eye(2, dtype="float32")[(Y[:, 0] > 0).astype(int)]
+    with mirrored(2).scope():
+        ours = build()
+    expected = build().fit(X, targets, epochs=2, **QUIET).history
+    assert_same_logs(tfdist.fit(ours, X, targets, epochs=2, **QUIET).history, expected)
+    assert float(ours.get_metrics_result()["iou"]) == pytest.approx(expected["iou"][-1])

@@ -25,7 +25,7 @@ from tests.support import (
     two_output_model,
     two_targets,
 )
-from tfdist.engines.tf import tpu_step, tpu_system
+from tfdist.engines.tf import steps, tpu_system
 
 X, Y = regression(37)
 QUIET = {"batch_size": 16, "shuffle": False, "verbose": 0}
@@ -60,7 +60,7 @@ def traced(monkeypatch):
     monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", StandInResolver)
     monkeypatch.setattr(tf.tpu.experimental, "initialize_tpu_system", initialise)
     monkeypatch.setattr(tpu_system, "_run_xla", lambda strategy: None)
-    monkeypatch.setattr(tpu_step, "call_program", instead_of_running)
+    monkeypatch.setattr(steps, "call_program", instead_of_running)
     tpu_system.local_strategy.cache_clear()
     yield record
     tpu_system.local_strategy.cache_clear()
@@ -215,18 +215,17 @@ def batch_norm():
     return mlp(layers.BatchNormalization(), metrics=["mae", keras.metrics.RootMeanSquaredError()])
 
 
+@pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
 @pytest.mark.parametrize(
-    ("build", "scoped", "warning"),
+    ("build", "scoped"),
     [
-        (batch_norm, False, None),
-        (batch_norm, True, None),
-        (own_step, False, "whole on each TPU core"),
-        (lambda: mlp(models.Penalty()), False, "16 rows does not divide by 3 cores"),
+        (batch_norm, False),
+        (batch_norm, True),
+        (own_step, False),
+        (lambda: mlp(models.Penalty()), False),
     ],
 )
-def test_the_rehearsed_step_runs_under_xla_and_trains_the_same(
-    monkeypatch, recwarn, build, scoped, warning
-):
+def test_the_rehearsed_step_runs_under_xla_and_trains_the_same(monkeypatch, build, scoped):
     rehearsal.tensorflow_tpu(monkeypatch, 3)
     stock = build()
     with (tpu_system.local_strategy() if scoped else tf.distribute.get_strategy()).scope():
@@ -236,11 +235,9 @@ def test_the_rehearsed_step_runs_under_xla_and_trains_the_same(
         found = tfdist.fit(ours, X, Y, epochs=2, **QUIET)
 
     assert_ran_under_xla(graphs, programs=2)
-    assert found.plan.strategy == "tpu"
+    assert found.plan.strategy == "tpu" and found.plan.split_share > 0.9
     assert_same_logs(found.history, expected.history)
     assert_same_weights(ours, stock)
-    ours_warned = [str(w.message) for w in recwarn if w.category is tfdist.TfdistWarning]
-    assert [warning in message for message in ours_warned] == [True] * bool(warning)
 
 
 def test_the_rehearsed_micro_batches_run_under_xla(monkeypatch):

@@ -37,7 +37,7 @@ from tfdist.hardware.launcher import current_job
 from tfdist.model.calls import Mode, build_optimizer, has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
 from tfdist.model.forward import is_seed
-from tfdist.model.lazy import is_lazy
+from tfdist.model.lazy import is_lazy, lazy
 from tfdist.model.lazy_tf import held
 from tfdist.model.state import state_of
 from tfdist.planning.facts import StepTraits
@@ -118,7 +118,9 @@ class TensorFlowEngine:
         model, (mode, source, _) = self._model, workload
         specs = self._first_specs(source)
         traced = Signatures().find(specs, self._open_rows(workload))
-        trace = traced_step(model, mode, source.example, traced, xla=False)
+        # The plan has yet to say where the variables that have no memory are to get it.
+        with lazy() if any(map(is_lazy, state_of(model, mode).values())) else nullcontext():
+            trace = traced_step(model, mode, source.example, traced, xla=False)
         return facts_of(trace, specs, replicas, f"{mode}_step")
 
     def build(self, workload: Workload, plan: Plan) -> Step:
@@ -148,7 +150,7 @@ class TensorFlowEngine:
         takes_share = plan.ranks > 1 and not (survey.has_text or survey.has_ragged_or_sparse)
         step.wants = "even share" if takes_share else "whole"
         step.begin_call(self._first_specs(source), self._open_rows(workload), survey.checks.limits)
-        return step  # type: ignore[no-any-return]
+        return step
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         if isinstance(parts[0], tf.SparseTensor):
@@ -191,7 +193,7 @@ class TensorFlowEngine:
         return batch_specs(Block(example.map(_as_tensor)))
 
     def _first_specs(self, source: Source) -> Specs:
-        """Return the specs of the first global batch, of which the example may be one rank's part."""
+        """Describe the first global batch, of which the example may be one rank's part."""
         specs = self._specs(source.example)
         return (
             specs

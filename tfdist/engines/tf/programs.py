@@ -57,7 +57,7 @@ def batch_from(like: Batch, specs: Specs) -> Callable[[Sequence[Any]], Batch]:
     def build(arrays: Sequence[Any]) -> Batch:
         given = iter(arrays)
         leaves = [None if spec is None else next(given) for spec in specs]
-        return tf.nest.pack_sequence_as(nesting, leaves)  # type: ignore[no-any-return]
+        return tf.nest.pack_sequence_as(nesting, leaves)
 
     return build
 

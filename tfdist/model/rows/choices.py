@@ -71,7 +71,7 @@ def on_rows(
     op: Op, given: Sequence[Fact], made: Sequence[Fact], lanes: Sequence[Lane], offers: Any
 ) -> Choice | None:
     """Cut the op along the rows of an input. `offers` has each input's layout."""
-    options = []
+    options: list[Choice] = []
     for index, rows in enumerate(offers):
         if isinstance(rows, Rows):
             found = (lane for lane in lanes if lane.inputs.get(index) == rows.axis)

@@ -173,7 +173,8 @@ class _Analysis:
                 t: f for t, f in zip(op.inputs, given, strict=True) if isinstance(f.layout, Rows)
             }
             no_larger = sum(fact.elements for fact in rows.values()) <= made[output].elements
-            if no_larger and not is_product(op) and all(by for *_, by in asked):
+            is_cheap = no_larger and not is_product(op) and all(map(can_exchange, rows))
+            if is_cheap and all(by for *_, by in asked):
                 return choices.whole(op)
         return None
 
@@ -184,7 +185,9 @@ class _Analysis:
             choice, made, blocker = attempt(op, given, self._counts)
             if blocker is None:
                 return choice, made
-        if blocker and not op.writes and any(isinstance(fact.layout, Rows) for fact in given):
+        inside = (each for body in op.bodies for each in body.all_ops())
+        only_updates = op.writes and not any(is_product(i) or i.type == "Moments" for i in inside)
+        if blocker and not only_updates and any(isinstance(fact.layout, Rows) for fact in given):
             self.proof.unproven[op] = blocker
         return attempt(op, [replace(fact, layout=None) for fact in given], ())[:2]
 

@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tfdist.engines.interrupts import uninterrupted
 from tfdist.engines.tf.programs import trace
 from tfdist.engines.tf.scopes import outside_any_scope
+from tfdist.hardware.launcher import current_job
 from tfdist.hardware.tf_devices import short_name
 
 # By the original's id and the copy's place, for as long as the original lives. Steps share them.
@@ -78,28 +80,49 @@ class Copies:
         for variable, (first, *_) in self._stand_ins.values():
             target = _owner(variable)
             if id(variable) in self._written and first is not target and _first(target) is variable:
-                target.assign(_first(first).read_value())
+                _assign(target, _first(first).read_value())
+
+
+def _assign(variable: tf.Variable, value: tf.Tensor) -> None:
+    if not (_syncs_on_read(variable) and variable.aggregation == tf.VariableAggregation.SUM):
+        variable.assign(value)
+        return
+    # Its own `assign` would give each copy an equal part, and so round a count down.
+    is_local = variable.distribute_strategy.num_replicas_in_sync == len(variable.values)
+    for index, copy in enumerate(variable.values):
+        holds_all = index == 0 and (is_local or current_job().rank == 0)
+        copy.assign(value if holds_all else tf.zeros_like(value))
+
+
+def _syncs_on_read(variable: tf.Variable) -> bool:
+    on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
+    return on_read and isinstance(variable, tf.distribute.DistributedValues)
 
 
 def _stand_in(variable: tf.Variable, place: Any) -> tf.Variable:
     owner = _owner(variable)
-    if isinstance(place, str):
-        if owner is variable and short_name(variable.device) == place:
-            return variable
+    if isinstance(place, str) and owner is variable and short_name(variable.device) == place:
+        return variable
     # One that syncs on read adds up its copies, and here each holds the global value.
-    elif getattr(owner, "distribute_strategy", None) is place:
-        if owner.synchronization != tf.VariableSynchronization.ON_READ:
-            return owner
+    if getattr(owner, "distribute_strategy", None) is place and not _syncs_on_read(owner):
+        return owner
     key = id(variable), place if isinstance(place, str) else id(place)
     with outside_any_scope():
         value = owner.read_value()
         if key in _copies:
             _copies[key].assign(value)
         else:
-            with tf.device(place) if isinstance(place, str) else place.scope():
-                _copies[key] = tf.Variable(value, trainable=False)
+            _copies[key] = _new_variable(value, place)
             weakref.finalize(variable, _copies.pop, key)
     return _copies[key]
+
+
+def _new_variable(value: tf.Tensor, place: Any) -> tf.Variable:
+    if isinstance(place, str):
+        with tf.device(place):  # in a caller's scope, `tf.Variable` would make a distributed one
+            return ResourceVariable(value, trainable=False)
+    with place.scope():
+        return tf.Variable(value, trainable=False)
 
 
 def _owner(variable: tf.Variable) -> tf.Variable:
@@ -110,4 +133,4 @@ def _owner(variable: tf.Variable) -> tf.Variable:
 
 
 def _first(variable: tf.Variable) -> tf.Variable:
-    return getattr(variable, "values", [variable])[0]  # type: ignore[no-any-return]
+    return getattr(variable, "values", [variable])[0]

@@ -8,6 +8,7 @@ from tfdist.engines.tf.programs import Specs, rows_of
 from tfdist.engines.tf.replicas.lowering import Lowering, Target
 from tfdist.engines.tf.replicas.schedule import rounds_of, sent_bytes
 from tfdist.engines.tf.replicas.tracing import Trace, arrays_by_row
+from tfdist.model.rows.choices import Need
 from tfdist.model.rows.proof import Proof
 from tfdist.model.rows.work import is_product, operations
 from tfdist.planning.splitting import SplitFacts, Unproven
@@ -51,6 +52,6 @@ def _work(proof: Proof, turns: int = 1) -> Iterator[tuple[int, bool]]:
         for body in choice.bodies:
             yield from _work(body, turns * (limit[0] if limit and limit[0] > 0 else _LIKELY_TURNS))
         on_batch = any(size.batched for fact in [*given, *made] for size in fact.shape or ())
-        is_measure = any(not isinstance(to, tuple | None) for to in choice.wanted)
+        is_measure = any(isinstance(wanted, Need) for wanted in choice.wanted)
         if not (op.bodies or is_measure) and (is_product(op) or on_batch):
             yield turns * operations(op, given, made), choice.lane is not None

@@ -16,12 +16,10 @@ def place(nodes: Sequence[Node], homes: Mapping[Value, str], first: str, rows_to
     order = {node: index for index, node in enumerate(nodes)}
 
     def follow(node: Node, values: Sequence[Value]) -> None:
-        makers = [
-            (v.elements, order[v.node], v.node.device)
-            for v in values
-            if v.node in order and v.node.device
-        ]  # type: ignore
-        node.device = node.device or max(makers, default=(0, 0, None))[2]
+        """Of inputs that are as large, the one made last is nearest in the pipeline."""
+        makers = [(value.elements, value.node) for value in values if value.node]
+        placed = [(size, order[maker], maker.device) for size, maker in makers if maker.device]
+        node.device = node.device or max(placed, default=(0, 0, None))[2]
 
     for node in nodes:
         node.device = next((homes[value] for value in [*node.writes, *node.reads]), None)

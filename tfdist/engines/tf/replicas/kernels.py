@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ def copy(op: Op, inputs: Sequence[Any], **changed: Any) -> Sequence[tf.Tensor]:
 
 def known_value(at: Position, fact: Fact, dtype: tf.DType) -> tf.Tensor:
     assert fact.value is not None
+    if dtype == tf.int64 and tf.is_tensor(at.rows):  # a multiple of the rows may not fit in int32
+        at = replace(at, rows=tf.cast(at.rows, dtype))
     entries = [at.size(size) for size in fact.value.flat]
     if all(isinstance(entry, int) for entry in entries):
         return tf.constant(np.array(entries, dtype.as_numpy_dtype).reshape(fact.value.shape))
@@ -48,7 +51,7 @@ def measure(at: Position, op: Op, layouts: Sequence[Layout], *parts: Any) -> Seq
     """Give the shape or size that each tensor has in the one-device step."""
     results = list(copy(op, parts))
     for index, layout in enumerate(layouts):
-        if not isinstance(layout, Rows) or op.type in ("Rank", "TensorListLength"):
+        if not isinstance(layout, Rows) or op.type in ("Rank", "TensorListLength", "TrueAfter"):
             continue
         window, result = at.window(layout.count), results[index]
         if op.type == "Size":

@@ -56,8 +56,10 @@ class Replicas(Protocol):
     count: int
     # Whether no replica can run an op for the others.
     apart: bool
-    # None where the variables are used where they lie.
-    copies: Copies | None
+
+    @property
+    def copies(self) -> Copies | None:
+        """None where the variables are used where they lie."""
 
     def launch(self, launch: Launch) -> Sequence[tf.Tensor]:
         """Build the program on this process's replicas, and return the first one's results."""

@@ -10,13 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist.engines.tf.replicas import kernels
-from tfdist.engines.tf.replicas.nodes import Node, Value, ancestors
+from tfdist.engines.tf.replicas.control_flow import Branches, Loop
+from tfdist.engines.tf.replicas.nodes import Node, Value, ancestors, part_shape
 from tfdist.engines.tf.replicas.stages import run_alone, stages_of
 from tfdist.engines.tf.replicas.windows import Position
 from tfdist.model.rows.choices import Choice, Need
 from tfdist.model.rows.graph import Op, Tensor
 from tfdist.model.rows.layouts import SUM, Fact, Layout, Partial, Rows
-from tfdist.model.rows.proof import Proof, can_exchange, changing
+from tfdist.model.rows.proof import Proof, can_exchange
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +110,8 @@ class Lowering:
         inputs = [self._get(tensor, to) for tensor, to in pairs if to is not Need.NOTHING]
         build: Callable[..., Any]
         if op.bodies:
-            build = (_Loop if op.type == "While" else _Branches)(op, choice, facts, self._target)
+            bodies = [_Body(proof, self._target) for proof in choice.bodies]
+            build = Loop(op, choice, facts, *bodies) if op.type == "While" else Branches(*bodies)
         elif Need.NOTHING in choice.wanted:
             build = partial(_known, [(facts[tensor], tensor.dtype) for tensor in op.outputs])
         elif Need.SHAPE in choice.wanted:
@@ -163,8 +165,8 @@ class Lowering:
         def shaped(at: Position, *given: Any) -> Sequence[tf.Tensor]:
             results = build(at, *given)
             for result, fact, layout in zip(results, facts, layouts, strict=True):
-                if not result.shape.is_fully_defined():
-                    result.set_shape(local_shape(at, fact, layout))
+                if result is not None and not result.shape.is_fully_defined():
+                    result.set_shape(part_shape(at, fact, layout))
             return results
 
         outputs = list(map(self._value, tensors, layouts))
@@ -206,18 +208,6 @@ class Lowering:
                 node.xla = False
 
 
-def local_shape(at: Position, fact: Fact, layout: Layout) -> list[int | None] | None:
-    """Return as much of a part's shape as is known before the step runs."""
-    if fact.shape is None or layout == Partial("Moments"):
-        return None
-    shape = [size.constant for size in fact.shape]
-    if isinstance(layout, Rows) and layout.axis < len(shape):
-        size, count = shape[layout.axis], layout.count.constant
-        static = size is not None and count and isinstance(at.micro_batches, int)
-        shape[layout.axis] = size // count * at.window(layout.count).width if static else None
-    return shape
-
-
 class _Body:
     """The body of a loop or branch, which has no exchanges."""
 
@@ -231,56 +221,6 @@ class _Body:
     def __call__(self, at: Position, inputs: dict[int, Any]) -> list[tf.Tensor]:
         known = {value: inputs[index] for value, index in self._sources.items()}
         return run_alone(self._stages, known, at, self._results)
-
-
-class _Loop:
-    def __init__(self, op: Op, choice: Choice, facts: dict[Tensor, Fact], target: Target) -> None:
-        self._test, self._body = (_Body(proof, target) for proof in choice.bodies)
-        self._given = [i for i, wanted in enumerate(choice.wanted) if wanted is not Need.NOTHING]
-        self._moving = {i: (facts[op.outputs[i]], choice.made[i]) for i in changing(op)}
-        self._count, self._parallel = len(op.outputs), op.attr("parallel_iterations")
-
-    def __call__(self, at: Position, *tensors: Any) -> list[Any]:
-        given = dict(zip(self._given, tensors, strict=True))
-        shapes = [tf.TensorShape(local_shape(at, *each)) for each in self._moving.values()]
-
-        def inputs(state: Sequence[Any]) -> dict[int, Any]:
-            return given | dict(zip(self._moving, state, strict=True))
-
-        def shaped(state: Sequence[Any]) -> list[Any]:
-            for tensor, shape in zip(state, shapes, strict=True):
-                tensor.set_shape(shape)
-            return list(state)
-
-        final = tf.while_loop(
-            lambda *state: self._test(at, inputs(state))[0],
-            lambda *state: shaped(self._body(at, inputs(state))),
-            shaped([given[index] for index in self._moving]),
-            shape_invariants=shapes,
-            parallel_iterations=self._parallel,
-        )
-        results = dict(zip(self._moving, final, strict=True))
-        return [results.get(index, _UNREAD) for index in range(self._count)]
-
-
-class _Branches:
-    def __init__(self, op: Op, choice: Choice, facts: dict[Tensor, Fact], target: Target) -> None:
-        self._branches = [_Body(proof, target) for proof in choice.bodies]
-
-    def __call__(self, at: Position, condition: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
-        inputs = dict(enumerate(tensors))
-        # tf.cond wants a result, even of branches that only have effects.
-        branches = [lambda b=branch: [*b(at, inputs), tf.constant(0)] for branch in self._branches]
-        return tf.cond(condition, *branches, name="branches")[:-1]  # type: ignore
-
-
-class _Unread:
-    """Stands for a loop's output that is its own input, which readers take directly."""
-
-    shape = tf.TensorShape([])
-
-
-_UNREAD = _Unread()
 
 
 def _bound(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:

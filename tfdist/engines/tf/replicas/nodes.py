@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from tfdist.engines.tf.replicas.windows import Position
+from tfdist.model.rows.layouts import Fact, Layout, Partial, Rows
+
 
 @dataclass(eq=False, slots=True)
 class Value:
@@ -73,3 +76,15 @@ def ancestors(
             found.add(node)
             pending += node.before()
     return found
+
+
+def part_shape(at: Position, fact: Fact, layout: Layout) -> list[int | None] | None:
+    """Return as much of a part's shape as is known before the step runs."""
+    if fact.shape is None or layout == Partial("Moments"):
+        return None
+    shape = [size.constant for size in fact.shape]
+    if isinstance(layout, Rows) and layout.axis < len(shape):
+        size, count = shape[layout.axis], layout.count.constant
+        static = size is not None and count and isinstance(at.micro_batches, int)
+        shape[layout.axis] = size // count * at.window(layout.count).width if static else None
+    return shape

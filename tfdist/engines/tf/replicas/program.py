@@ -13,7 +13,7 @@ from tfdist.engines.tf.replicas.lowering import Lowering, Target
 from tfdist.engines.tf.replicas.micro_batches import loop_over_micro_batches
 from tfdist.engines.tf.replicas.nodes import Node, ancestors
 from tfdist.engines.tf.replicas.schedule import fuse_exchanges, rounds_of, sent_bytes
-from tfdist.engines.tf.replicas.stages import Known, fetch, on_device, stages_of
+from tfdist.engines.tf.replicas.stages import Known, Stage, fetch, on_device, stages_of
 from tfdist.engines.tf.replicas.tracing import Trace
 from tfdist.engines.tf.replicas.windows import Position
 from tfdist.model.rows.graph import Tensor
@@ -66,7 +66,8 @@ class Program:
             loop_over_micro_batches(rounds, self._results, at_once, arrangement.xla_loops)
         if target.replicas > 1:
             fuse_exchanges(rounds, arrangement.alone, halved, target.xla)
-        self._rounds, read_later = [], set(self._results)
+        self._rounds: list[tuple[list[Stage], list[Node]]] = []
+        read_later = set(self._results)
         for each in reversed(rounds):
             read_later.update(node.inputs[0] for node in each.exchanges)
             self._rounds.insert(0, (stages_of(each.nodes, read_later), each.exchanges))
@@ -84,7 +85,7 @@ class Program:
         that runs after the exchanges that come before the first change to a weight.
         """
         arrived: list[tf.Tensor] = []
-        gate = []
+        gate: list[tf.Operation] = []
         for stages, exchanges in self._rounds:
             writes = (value for stage in stages for node in stage.nodes for value in node.writes)
             if before_updates and not gate and not self._trained.isdisjoint(writes):

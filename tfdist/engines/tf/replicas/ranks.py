@@ -48,7 +48,7 @@ class Ranks:
         return results
 
     def sum_now(self, buffer: tf.Tensor) -> tf.Tensor:
-        return self._collectives.all_sum(buffer, "tfdist_state", self._device)  # type: ignore
+        return self._collectives.all_sum(buffer, "tfdist_state", self._device)
 
     def exchange_seconds(self, values: int) -> float:
         def make_sum(size: int) -> Callable[[], Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -48,8 +50,8 @@ def rounds_of(nodes: Sequence[Node], results: Sequence[Value], recomputes: bool)
             node
         )
     position = {node: index for index, node in enumerate(nodes)}
-    for each in rounds:  # what is ready first travels while the rest is computed
-        each.exchanges.sort(
+    for this in rounds:  # what is ready first travels while the rest is computed
+        this.exchanges.sort(
             key=lambda node: max(map(position.__getitem__, node.before()), default=0)
         )
     return rounds
@@ -62,7 +64,7 @@ def fuse_exchanges(
 
     One with `alone` values or more gets a buffer of its own. The `halved` travel as float16.
     """
-    for this, following in zip(rounds, rounds[1:], strict=False):
+    for this, following in pairwise(rounds):
         kinds: dict[tuple[Any, ...], list[Node]] = {}
         for node in this.exchanges:
             wire = tf.float16 if node in halved else _wire_dtype(node.inputs[0].dtype)
@@ -112,41 +114,45 @@ def _fused(bucket: Sequence[Node], wire: tf.DType, xla: bool) -> tuple[Node, Nod
     """Return nodes that pack the bucket's tensors, exchange the buffer, and unpack it."""
     parts, first = [node.inputs[0] for node in bucket], bucket[0]
     buffer, joined = (Value(wire, sum(part.elements for part in parts)) for _ in range(2))
-    shapes = {part: Value(tf.int32) for part in parts}
+    # A part's shape is the same on every replica. What the trace does not know of it is measured.
     traced: dict[Value, tf.TensorShape] = {}
+    measured = {part: Value(tf.int32) for part in parts if part.shape is None}
 
     def pack(at: Position, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        traced.update(zip(parts, (tensor.shape for tensor in tensors), strict=True))
+        given = dict(zip(parts, tensors, strict=True))
+        traced.update(
+            {part: tf.TensorShape(part.shape).merge_with(given[part].shape) for part in parts}
+        )
         flat = [tf.cast(tf.reshape(tensor, [-1]), wire) for tensor in tensors]
-        return [
-            tf.concat(flat, axis=0),
-            *(tf.shape(t) for t, p in zip(tensors, parts, strict=True) if p.shape is None),
-        ]
+        return [tf.concat(flat, axis=0), *(tf.shape(given[part]) for part in measured)]
 
-    def unpack(at: Position, flat: tf.Tensor, *measured: tf.Tensor) -> list[tf.Tensor]:
-        given, sizes = iter(measured), []
-        for part in parts:
-            shape = None if part.shape is not None else next(given)
-            sizes.append(traced[part].as_list() if traced[part].is_fully_defined() else shape)
-        counts = [
-            tf.TensorShape(s).num_elements() if isinstance(s, list) else tf.reduce_prod(s)
-            for s in sizes
-        ]
+    def unpack(at: Position, flat: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        given = dict(zip(measured, tensors, strict=True))
+        shapes = [_sizes(traced[part], given.get(part)) for part in parts]
+        counts = [math.prod(s) if isinstance(s, list) else tf.reduce_prod(s) for s in shapes]
         if first.exchange == "concat":
             flat = tf.reshape(flat, [at.replicas, length(flat, 0) // at.replicas])
+            shapes = [_times_first(shape, at.replicas) for shape in shapes]
         pieces = tf.split(flat, counts, axis=-1) if len(parts) > 1 else [flat]
-        results = []
-        for piece, part, shape in zip(pieces, parts, sizes, strict=True):
-            if first.exchange == "concat":
-                each = [shape[axis] for axis in range(traced[part].rank)]
-                shape = [at.replicas * each[0], *each[1:]]
-            results.append(tf.cast(tf.reshape(piece, shape), part.dtype))
-        return results
+        triples = zip(pieces, shapes, parts, strict=True)
+        return [tf.cast(tf.reshape(piece, shape), part.dtype) for piece, shape, part in triples]
 
-    measured = [shapes[part] for part in parts if part.shape is None]
     wholes = [node.outputs[0] for node in bucket]
     return (
-        Node(pack, parts, [buffer, *measured], xla=xla, is_local=True),
+        Node(pack, parts, [buffer, *measured.values()], xla=xla),
         Node(None, [buffer], [joined], exchange=first.exchange, device=first.device),
-        Node(unpack, [joined, *measured], wholes, xla=xla, device=first.device),
+        Node(unpack, [joined, *measured.values()], wholes, xla=xla, device=first.device),
     )
+
+
+def _sizes(traced: tf.TensorShape, measured: Any) -> Any:
+    """Return a shape as a list of sizes, or as a tensor if not even its rank is known."""
+    if traced.rank is None:
+        return measured
+    return [measured[axis] if size is None else size for axis, size in enumerate(traced)]
+
+
+def _times_first(shape: Any, factor: int) -> Any:
+    if isinstance(shape, list):
+        return [factor * shape[0], *shape[1:]]
+    return tf.concat([factor * shape[:1], shape[1:]], axis=0)

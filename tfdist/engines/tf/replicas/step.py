@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block, Share
@@ -64,7 +65,12 @@ class ReplicaStep(CompiledStep):
         if self._shards and not self._shards_ahead:
             self._shards.settle()  # a callback may have used the state that waits on the host
             self._shards_ahead, self._moves = True, placement.moves()
-        return super().run(block, start, stop, halt_on_nan)
+        reached, result = super().run(block, start, stop, halt_on_nan)
+        # A new program runs a single step, and it may be new on this rank alone.
+        is_early = self.plan.ranks > 1 and reached < stop
+        if is_early and not (halt_on_nan and not np.isfinite(result.get("loss", 0)).all()):
+            return super().run(block, reached, stop, halt_on_nan)
+        return reached, result
 
     def release(self, together: bool = True) -> None:
         self._to_model()

@@ -50,7 +50,7 @@ class Cores:
             lambda context: list(data[context.replica_id_in_sync_group].values())
         )
         results = strategy.run(on_core, args=(sent,), options=_STATIC_SHAPES)
-        return strategy.experimental_local_results(results)[0]  # type: ignore[no-any-return]
+        return strategy.experimental_local_results(results)[0]
 
     def exchange_seconds(self, values: int) -> None:
         return None

@@ -89,7 +89,7 @@ def traced_step(model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: 
     state = held_state(model, mode)
 
     def recall(for_xla: bool) -> Trace | None:
-        return reuse.recall(model, mode, (nesting_of(like), specs, for_xla), state)  # type: ignore
+        return reuse.recall(model, mode, (nesting_of(like), specs, for_xla), state)
 
     found = recall(xla)
     if found is None and ((found := recall(not xla)) is None or found.has_control_flow):
@@ -105,13 +105,13 @@ def _argument(tensor: Tensor, spec: tf.TensorSpec, rows: int | None, by_row: boo
     if not (by_row and shape):
         return Fact(tuple(shape), varies=True)
     count = ANY_ROWS if rows is None else Size(rows, (), batched=True)
-    shape[0] = (shape[0] or count).as_batched()
-    layout = Rows(0, count if shape[0].over(count) else shape[0])
+    first = shape[0] = (shape[0] or count).as_batched()
+    layout = Rows(0, count if first.over(count) else first)
     return Fact(tuple(shape), layout=layout if can_exchange(tensor) else None, varies=True)
 
 
 def arrays_by_row(specs: Specs, static: bool) -> tuple[bool, ...]:
-    """Mark the arrays of a batch that can be cut. A program for any row count cuts only one size."""
+    """Mark the arrays that can be cut. A program for any row count needs them to have as many."""
     rows = rows_of(specs)
     leading = [spec.shape[0] if spec.shape.rank else 0 for spec in specs if spec is not None]
     return tuple(rows > 1 and (size > 1 if static else size == rows) for size in leading)

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfdist.model.rows.layouts import Rows
@@ -94,7 +95,7 @@ class Window:
             return part
         size = length(part, layout.axis)
         span = size // layout.outer
-        own = tf.range(size) % _larger(span, 1) >= self.repeated * (span // self.width)
+        own = _range(size, self.repeated, self.width) % _larger(span, 1) >= self.repeated * (span // self.width)
         shape = [size] + [1] * (part.shape.rank - layout.axis - 1)
         return tf.where(tf.reshape(own, shape), part, tf.zeros([], part.dtype))
 
@@ -108,13 +109,14 @@ class Window:
         joined = tf.reshape(parts, [*sizes[1 : axis + 1], sizes[0] * size, *sizes[axis + 2 :]])
         if self.is_even and outer == 1:
             return joined
-        row = tf.range(self.rows)
+        turns = self.position.micro_batches
+        row = _range(self.rows, turns)
         replica = row // self.replica_width
         row -= self._replica_start(replica)
         micro_batch = row // self.width
         row -= self._offset(micro_batch)
-        window = replica * self.position.micro_batches + micro_batch
-        places = (window * outer + tf.range(outer)[:, None]) * self.width + row
+        window = replica * turns + micro_batch
+        places = (window * outer + _range(outer, self.rows, turns)[:, None]) * self.width + row
         return tf.gather(joined, _elements(places, size // (outer * self.width)), axis=axis)
 
     def local_shape(self, shape: tf.Tensor, entry: int) -> tf.Tensor:
@@ -148,11 +150,17 @@ def _take(tensor: tf.Tensor, layout: Rows, rows: Any, start: Any, width: Any) ->
     if layout.outer == 1 and isinstance(start, int):
         return tensor[(*[slice(None)] * layout.axis, slice(start * each, (start + width) * each))]
     # XLA would compile a slice anew for each start.
-    places = tf.range(layout.outer)[:, None] * rows + (start + tf.range(width))
+    blocks = _range(layout.outer, rows, start, width)
+    places = blocks[:, None] * rows + (start + _range(width, rows, start))
     return tf.gather(tensor, _elements(places, each), axis=layout.axis)
 
 
-def _elements(rows: tf.Tensor, each: Any) -> tf.Tensor:
+def _range(count: Any, *combined_with: Any) -> Any:
+    """Count in NumPy where every operand is known, which spares the graph many small ops."""
+    return np.arange(count, dtype=np.int32) if _static(count, *combined_with) else tf.range(count)
+
+
+def _elements(rows: Any, each: Any) -> tf.Tensor:
     rows = tf.reshape(rows, [-1])
     if _is(each, 1):
         return rows
@@ -183,7 +191,9 @@ def _is(number: Any, constant: Any) -> bool:
 
 
 def _smaller(a: Any, b: Any) -> Any:
-    return min(a, b) if _static(a, b) else tf.minimum(a, b)
+    if tf.is_tensor(a) or tf.is_tensor(b):
+        return tf.minimum(a, b)
+    return min(a, b) if _static(a, b) else np.minimum(a, b)
 
 
 def _larger(a: Any, b: Any) -> Any:
