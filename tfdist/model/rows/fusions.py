@@ -7,10 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist.model.rows.graph import Graph, Op, Tensor
+from tfdist.model.rows.graph import NEEDED_WHOLE, Graph, Op, Tensor
 
 _MICRO_BATCH_SUM = "tfdist: a sum over each micro-batch"
-_NEEDED = "tfdist: needed whole"
 
 
 @tf.custom_gradient
@@ -25,7 +24,7 @@ def micro_batch_sum(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
 
 def needed_whole(x: tf.Tensor) -> tf.Tensor:
     """Have every replica compute all of a tensor, even one that makes no use of it."""
-    return tf.raw_ops.PreventGradient(input=x, message=_NEEDED)
+    return tf.raw_ops.PreventGradient(input=x, message=NEEDED_WHOLE)
 
 
 def fuse(graph: Graph) -> None:
@@ -34,8 +33,10 @@ def fuse(graph: Graph) -> None:
     for op in graph.ops:
         for body in op.bodies:
             fuse(body)
-        if op.type == "Mean":
+        if op.type == "Mean" and op not in instead:
             instead |= _moments(op)
+        elif op.type == "Equal":
+            _wait_for_gradient(op)
         elif op.type == "PreventGradient":
             _read_mark(op)
     graph.ops = [each for op in graph.ops for each in instead.get(op, [op])]
@@ -47,27 +48,50 @@ def _sum_in_each_row(x: tf.Tensor) -> tf.Tensor:
 
 
 def _read_mark(op: Op) -> None:
-    message = op.attr("message").decode()
-    if message == _NEEDED:
-        op.type, op.kept = "NeededWhole", True
-        op.function = lambda x: [x]
-    elif message == _MICRO_BATCH_SUM:
+    if op.attr("message").decode() == _MICRO_BATCH_SUM:
         op.type, op.function = "MicroBatchSum", lambda x: [_sum_in_each_row(x)]
         op.inputs = [_producer(_producer(op.inputs[0]).inputs[0]).inputs[0]]
 
 
-def _moments(variance: Op) -> dict[Op, list[Op]]:
+def _wait_for_gradient(op: Op) -> None:
+    """Rematerialization waits for a gradient by comparing its first value, as a bool, with itself.
+
+    That is true of any part of the gradient, so nothing need be gathered.
+    """
+    source = op.inputs[0]
+    if source is not op.inputs[1] or source.dtype != tf.bool:
+        return
+    for kind in ("Cast", "Max", "StridedSlice", "Reshape"):
+        if source.op is None or source.op.type != kind or op.outputs[0].shape != ():
+            return
+        source = source.op.inputs[0]
+
+    def true_after(gradient: tf.Tensor) -> list[tf.Tensor]:
+        first = tf.cast(tf.reduce_max(tf.reshape(gradient, [-1])[:1]), tf.bool)
+        return [tf.equal(first, first)]
+
+    op.type, op.inputs, op.function = "TrueAfter", [source], true_after
+
+
+def _moments(mean: Op) -> dict[Op, list[Op]]:
     """Join a mean and a variance over the first axis, so that one exchange can pool both."""
-    squares = variance.inputs[0].op
-    if squares is None or squares.type != "SquaredDifference":
+    x, axes, shape = mean.inputs[0], _axes(mean), mean.outputs[0].shape
+    if not (mean.attr("keep_dims") and 0 in axes and x.dtype.is_floating and shape):
         return {}
-    x, mean = squares.inputs[0], squares.inputs[1].op
-    if mean is None or mean.type != "Mean" or mean.inputs[0] is not x:
+
+    def readers(ops: list[Op], kind: str) -> list[Op]:
+        return [reader for op in ops for reader in op.outputs[0].readers if reader.type == kind]
+
+    def deviations(kind: str) -> list[Op]:
+        return [op for op in readers([mean], kind) if op.inputs == [x, *mean.outputs]]
+
+    def means(ops: list[Op]) -> list[Op]:
+        return [op for op in readers(ops, "Mean") if op.attr("keep_dims") and _axes(op) == axes]
+
+    variances = means(deviations("SquaredDifference") + readers(deviations("Sub"), "Square"))
+    if not variances:
         return {}
-    axes, shape = _axes(mean), mean.outputs[0].shape
-    kept = mean.attr("keep_dims") and variance.attr("keep_dims")
-    if not (kept and 0 in axes and axes == _axes(variance) and x.dtype.is_floating and shape):
-        return {}
+    variance = variances[0]
 
     def both(x: tf.Tensor, axes: tf.Tensor) -> list[tf.Tensor]:
         centre = tf.reduce_mean(x, axes, keepdims=True)
@@ -77,6 +101,9 @@ def _moments(variance: Op) -> dict[Op, list[Op]]:
     stacked, outputs = Tensor(x.dtype, (2, *shape)), [*mean.outputs, *variance.outputs]
     fused = Op("Moments", mean.inputs, [stacked], mean.name, mean.source, both)
     apart = Op("Unpack", [stacked], outputs, mean.name, mean.source, lambda x: tf.unstack(x, 2))
+    # TensorFlow 2.22 also takes the mean distance from the mean, which is zero but for rounding.
+    for op in means(deviations("Sub")):
+        op.type, op.inputs, op.function = "ZerosLike", outputs[:1], lambda x: [tf.zeros_like(x)]
     return {mean: [fused, apart], variance: []}
 
 

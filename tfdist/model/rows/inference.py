@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
 from tfdist.model.rows.graph import Op, Tensor
@@ -16,6 +17,7 @@ from tfdist.model.rows.values import summed_axes, values_of
 
 # These read a tensor's shape, which each replica can tell from its own part.
 MEASURES = {"Shape", "ShapeN", "Size", "Rank", "TensorListLength", "TensorListElementShape"}
+MEASURES |= {"TrueAfter"}
 
 
 def infer(op: Op, given: list[Fact]) -> tuple[list[Fact], Sequence[Lane]]:
@@ -23,7 +25,7 @@ def infer(op: Op, given: list[Fact]) -> tuple[list[Fact], Sequence[Lane]]:
     flow = None
     if any(tensor.dtype == tf.variant for tensor in [*op.inputs[:1], *op.outputs[:1]]):
         flow = list_flow(op, given)
-    elif op.type in RULES and all(fact.shape is not None for fact in given):
+    elif op.type in RULES and _knows_ranks(op, given):
         flow = RULES[op.type](op, *given)
     flow = flow or Flow()
     varies = op.type not in MEASURES and ("Random" in op.type or any(f.varies for f in given))
@@ -36,7 +38,7 @@ def infer(op: Op, given: list[Fact]) -> tuple[list[Fact], Sequence[Lane]]:
     if op.type == "BroadcastGradientArgs":
         return _broadcast_axes(given, facts), ()
     for index, value in enumerate(values_of(op, given, facts)):
-        if value is not None:
+        if value is not None and not _overflows(value, op.outputs[index].dtype):
             facts[index] = Fact(tuple(map(Size, value.shape)), value)
     return facts, flow.lanes
 
@@ -51,6 +53,16 @@ def merged(tensor: Tensor, shape: Shape | None) -> Shape | None:
         size if traced is None else Size(traced, (), bool(size and size.batched))
         for traced, size in zip(tensor.shape, shape, strict=True)
     )
+
+
+def _knows_ranks(op: Op, given: list[Fact]) -> bool:
+    # The last two inputs of cuDNN's backward op are opaque, and have no rank.
+    read = given[:-2] if op.type == "CudnnRNNBackpropV3" else given
+    return all(fact.shape is not None for fact in read)
+
+
+def _overflows(value: np.ndarray, dtype: tf.DType) -> bool:
+    return dtype.is_integer and any(size and abs(size.factor) > dtype.max for size in value.flat)
 
 
 def _broadcast_axes(given: list[Fact], facts: list[Fact]) -> list[Fact]:

@@ -16,7 +16,7 @@ class Rows(NamedTuple):
     """Each replica holds a window of `count` rows. The axis is `outer` x `count` x any size."""
 
     axis: int
-    count: Size
+    count: Size  # type: ignore[assignment]
     outer: int = 1
 
 

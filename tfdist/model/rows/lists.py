@@ -47,14 +47,19 @@ def list_flow(op: Op, given: list[Fact]) -> Flow | None:
         case "TensorListFromTensor" if given[0].shape:
             return Flow(lanes([0], 1, into=1), facts={0: _list_of(Fact(given[0].shape[1:]))})
         case "TensorListPushBack":
-            return Flow(lanes([0, 1]), facts={0: _list_of(join(element, given[1]))})
+            return Flow(
+                _shared(lanes([0, 1]), element, given[1]),
+                facts={0: _list_of(join(element, given[1]))},
+            )
         case "TensorListPopBack":
             return Flow(
                 lanes([0], 1), facts={0: _list_of(element)} | ({1: element} if element else {})
             )
         case "TensorListSetItem":  # an entry that is never set reads as zeros, so no value is sure
             item = replace(given[2], value=None, axes=None)
-            return Flow(lanes([0, 2]), facts={0: _list_of(join(element, item))})
+            return Flow(
+                _shared(lanes([0, 2]), element, item), facts={0: _list_of(join(element, item))}
+            )
         case "TensorListGetItem":
             return Flow(lanes([0], 2), facts={0: element} if element else {})
         case "TensorListStack" if not nested:
@@ -66,9 +71,20 @@ def list_flow(op: Op, given: list[Fact]) -> Flow | None:
             return Flow(lanes([0], 1, out=1), shapes)
         case "AddN" | "ZerosLike":
             joined = reduce(join, [fact.element for fact in given])
-            item = joined and replace(joined, value=None, axes=None)
-            return Flow(lanes(list(range(len(given)))), facts={0: _list_of(item)})
+            summed = joined and replace(joined, value=None, axes=None)
+            return Flow(lanes(list(range(len(given)))), facts={0: _list_of(summed)})
     return None
+
+
+def _shared(lanes: list[Lane], element: Fact | None, item: Fact) -> list[Lane]:
+    """Drop the axes on which a new item is unlike the others, since a list may hold any shapes."""
+    if element is None or element.shape is None or item.shape is None:
+        return lanes
+    if element.rank != item.rank:
+        return []
+    pairs = enumerate(zip(element.shape, item.shape, strict=True))
+    unlike = {axis for axis, (size, new) in pairs if size and size != new}
+    return [lane for axis, lane in enumerate(lanes) if axis not in unlike]
 
 
 def _list_of(element: Fact | None) -> Fact:

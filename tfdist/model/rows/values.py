@@ -57,7 +57,7 @@ def values_of(op: Op, given: Sequence[Fact], made: Sequence[Fact]) -> Sequence[A
 
 def broadcast(shapes: Sequence[Sequence[Size | None]]) -> list[Size | None]:
     rank = max(map(len, shapes))
-    columns = zip(*([ONE] * (rank - len(shape)) + list(shape) for shape in shapes), strict=True)
+    columns = zip(*([*[ONE] * (rank - len(shape)), *shape] for shape in shapes), strict=True)
     return [broadcast_size(column) for column in columns]
 
 

@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.engines.tf.replicas.windows import Position, Window, length
+from tfdist.model.rows.array_rules import squeezed_axes
 from tfdist.model.rows.choices import Choice
 from tfdist.model.rows.graph import Op, called_function
 from tfdist.model.rows.layouts import SUM, Fact, Layout, Partial, Rows
-from tfdist.model.rows.rules import squeezed_axes
 
 HALVES = (tf.float16, tf.bfloat16)
 _JOINS = {
@@ -34,7 +34,7 @@ def copy(op: Op, inputs: Sequence[Any], **changed: Any) -> Sequence[tf.Tensor]:
         for function in [value.func] if value.HasField("func") else value.list.func:
             graph._add_function_recursive(called_function(op.source, function.name))
     attributes = op.attributes | changed
-    return graph.create_op(op.type, list(inputs), attrs=attributes).outputs  # type: ignore
+    return graph.create_op(op.type, list(inputs), attrs=attributes).outputs
 
 
 def known_value(at: Position, fact: Fact, dtype: tf.DType) -> tf.Tensor:
@@ -87,7 +87,7 @@ def part(
         dtypes = [op.outputs[0].dtype]
         return tf.raw_ops.OptionalGetValue(
             optional=inputs[0], output_types=dtypes, output_shapes=[None]
-        )  # type: ignore
+        )
     if op.type == "MicroBatchSum" and rows.axis == 0:
         return copy(op, [window.without_repeats(inputs[0], rows)])
     if choice.made == [Partial("Moments")]:
@@ -97,7 +97,9 @@ def part(
     if SUM not in choice.made:
         return copy(op, inputs)
     for index in lane.linear:
-        inputs[index] = window.without_repeats(inputs[index], choice.wanted[index])  # type: ignore
+        layout = choice.wanted[index]
+        assert isinstance(layout, Rows)
+        inputs[index] = window.without_repeats(inputs[index], layout)
     # One device rounds a sum over rows once, so each term is left unrounded where that is free.
     dtype = op.outputs[0].dtype
     results = (

@@ -95,7 +95,9 @@ class Window:
             return part
         size = length(part, layout.axis)
         span = size // layout.outer
-        own = _range(size, self.repeated, self.width) % _larger(span, 1) >= self.repeated * (span // self.width)
+        own = _range(size, self.repeated, self.width) % _larger(span, 1) >= self.repeated * (
+            span // self.width
+        )
         shape = [size] + [1] * (part.shape.rank - layout.axis - 1)
         return tf.where(tf.reshape(own, shape), part, tf.zeros([], part.dtype))
 
