@@ -15,20 +15,23 @@ import tfdist
 from benchmarks.processes import apart
 from benchmarks.ratios import summary
 
-_PARTS = flags.DEFINE_list("parts", "long,short,again,models,rows", "Which to run.")
+_PARTS = flags.DEFINE_list("parts", "long,short,two,again,models,rows", "Which to run.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns of each contender.", lower_bound=1)
 _BACKEND = flags.DEFINE_enum("backend", "tensorflow", ["tensorflow", "jax"], "Keras's backend.")
 
 
-def _workload(backend: str) -> Any:
-    tfdist.setup(backend=backend)
+def _workload(backend: str, devices: int | None = None) -> Any:
+    tfdist.setup(devices, backend=backend)
     from benchmarks import workload
 
     return workload
 
 
-def first_call(backend: str, ours: bool, rows: int, epochs: int, split: float) -> float:
-    workload = _workload(backend)
+def first_call(
+    backend: str, ours: bool, rows: int, epochs: int, split: float, devices: int | None = None
+) -> float:
+    """Stock Keras uses one of the devices, and tfdist all of them."""
+    workload = _workload(backend, devices)
     model, data = workload.make_model(), workload.make_data(rows)
     fit = partial(tfdist.fit, model) if ours else model.fit
     call = partial(fit, *data, epochs=epochs, validation_split=split, verbose=0)
@@ -80,7 +83,12 @@ def _resident() -> int:
 
 def main(_: list[str]) -> None:
     backend, parts = _BACKEND.value, _PARTS.value
-    for part, size, target in ("long", (8000, 50, 0.2), 5), ("short", (1000, 1, 0.0), 0.67):
+    calls = {
+        "long": ((8000, 50, 0.2), 5),
+        "short": ((1000, 1, 0.0), 0.67),
+        "two": ((1000, 1, 0.0, 2), 0.77),
+    }
+    for part, (size, target) in calls.items():
         if part in parts:
             pairs = [
                 [apart(first_call, backend, ours, *size) for ours in (True, False)]
@@ -88,7 +96,7 @@ def main(_: list[str]) -> None:
             ]
             ratios = summary([theirs / ours for ours, theirs in pairs], target, 2)
             print(
-                f"The {part} call, {pairs[-1][0]:.1f} s, is as fast as default fit times {ratios}"
+                f'The "{part}" call, {pairs[-1][0]:.1f} s, is as fast as default fit times {ratios}'
             )
     if "again" in parts:
         apart(calls_again, backend)

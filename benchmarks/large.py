@@ -81,7 +81,7 @@ def measure_speed(rounds: int) -> dict[str, list[float]]:
     contenders = {
         "pipeline": contender(strategy="pipeline"),
         "the same stages, one batch": contender(strategy="pipeline", micro_batch_size=2048),
-        "one device, no recomputation": contender(strategy="single"),
+        "one device": contender(strategy="single"),
     }
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):  # the first compiles

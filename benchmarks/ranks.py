@@ -36,7 +36,7 @@ _SCALED = [
 _COMPARISONS = [
     ("horovod against plain Horovod", "tfdist mlp:horovod", "plain mlp:tape", 2),
     ("horovod against Horovod with our settings", "tfdist mlp:horovod", "tuned mlp:tape", None),
-    ("multi_worker against plain Horovod", "tfdist mlp:multi_worker", "plain mlp:tape", None),
+    ("multi_worker against plain Horovod", "tfdist mlp:multi_worker", "plain mlp:tape", 1),
     *(
         (
             f"weak scaling, {model}, {strategy}",

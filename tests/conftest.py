@@ -29,6 +29,7 @@ pytest.register_assert_rewrite("tests.support", "tests.parity.oracle")
 
 # `scripts/test-builds` and `scripts/test-ranks` run these, each in the environment that it is for.
 collect_ignore = ["builds", "launch", "ranks", "engines/tf" if BACKEND == "jax" else "engines/jax"]
+collect_ignore += ["model/rows"] if BACKEND == "jax" else []
 collect_ignore += ["examples"]  # And `scripts/test-examples` these.
 # These are slow, and run only when named, as `.ci/run` does.
 collect_ignore += ["engines/tf/test_tpu.py", "engines/tf/test_pipeline.py"]

@@ -69,6 +69,10 @@ class Step(Protocol):
         Unless all ranks call it `together`, what only the others hold cannot be fetched.
         """
 
+    def pause(self) -> None:
+        """Release the state between two batches, for a callback that may well leave it alone."""
+        self.release()
+
     def outdated(self) -> bool:
         """Whether a call from inside a callback has moved the variables that it was made for."""
         return False

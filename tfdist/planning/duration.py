@@ -35,7 +35,9 @@ def step_work(layout: Layout, batch_size: int, micro_batch_size: int | None) -> 
     assert profile is not None
     own = layout.own_rows(batch_size)
     pieces = -(-own // layout.rows_at_once(batch_size, micro_batch_size))
-    factor = _RECOMPUTING if pieces > 1 else 1
+    # On TensorFlow, a step whose only exchange is its last needs just one pass.
+    recomputes = pieces > 1 and not (layout.split and layout.split.exchanges < 2)
+    factor = _RECOMPUTING if recomputes else 1
     if topology.strategy == "pipeline":  # a stage does its part, and waits for the others
         factor *= (pieces + topology.replicas - 1) / pieces / topology.replicas
     # What is not proven to split runs on the whole batch, on each replica.

@@ -59,7 +59,7 @@ class _Share:
     summed: int = 0
     fixed: float = 0
     per_row: float = 0
-    # A pipeline's stage keeps its inputs for the whole batch.
+    # Of a row that the stage before it in a pipeline hands on.
     received: float = 0
     scores: bool = True
 
@@ -101,10 +101,11 @@ class Layout:
         scoring = self.footprint.row_bytes * own + self._scoring_bytes(batch_size, piece)
         # What is not proven to split runs on the whole batch, and its activations with it.
         proven = self.split.share if self.split else 1
-        rows = proven * piece + (1 - proven) * batch_size
+        under_way = self.topology.replicas if self.topology.strategy == "pipeline" else 1
+        rows = proven * min(under_way * piece, own) + (1 - proven) * batch_size
 
         def memory(share: _Share) -> Memory:
-            activations = share.fixed + share.per_row * rows + share.received * batch_size
+            activations = share.fixed + (share.per_row + share.received) * rows
             return Memory(
                 weights=share.weights,
                 gradients=share.gradients + share.summed * in_pieces,
@@ -119,14 +120,14 @@ class Layout:
         footprint, profile = self.footprint, self.footprint.profile
         if profile is None:
             return 0
-        # On TensorFlow a loss that couples rows runs whole on each replica; JAX splits that too.
-        scored = self.own_rows(batch_size) if self.topology.backend == "jax" else batch_size
+        copies = 1 + any(weight.trains for weight in footprint.weights)  # and their gradients
+        if self.split:  # a window's rows are paired with all that were gathered
+            gathered = self.split.gathered_row_bytes * batch_size * (piece < batch_size)
+            return copies * gathered + profile.activations.per_pair * piece * batch_size
+        scored = self.own_rows(batch_size)
         if piece == scored:
             return profile.activations.per_pair * scored * batch_size
         gathered = 0 if footprint.scores_by_row else profile.output_bytes
-        if self.split:
-            gathered = self.split.gathered_row_bytes
-        copies = 1 + any(weight.trains for weight in footprint.weights)  # and their gradients
         pairs = piece**2 if footprint.scores_by_row else scored * batch_size
         return copies * gathered * scored + profile.activations.per_pair * pairs
 

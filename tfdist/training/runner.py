@@ -163,7 +163,7 @@ class Runner:
         if block.order is not None:
             self._pace(reached - position, time.monotonic() - began)
         if self._hooks.every_batch:
-            self.step.release()
+            self.step.pause()
         return reached, result
 
     def _run_timed(self, block: Block, start: int, stop: int, step: Step) -> tuple[int, Any]:

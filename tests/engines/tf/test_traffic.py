@@ -5,12 +5,14 @@ from collections import Counter
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import tfdist
 from tests.engines.tf.programs import all_ops, traced_programs
 from tests.parity import guides
-from tests.support import mirrored, mlp, regression
+from tests.support import assert_same_weights, mirrored, mlp, quick_mlp, regression
+from tfdist.engines.tf.replicas.copies import Copies
 
 RANDOM = np.random.default_rng(0)
 TOKENS = RANDOM.integers(0, 200, (24, 33))
@@ -90,3 +92,34 @@ def test_batch_normalization_takes_one_exchange_a_layer_each_way(monkeypatch, ji
     assert len(crossings(programs[0])) == 2 * exchanges and plan.xla == jit_compile
     compiled = [op for op in all_ops(programs[0].graph) if op.node_def.attr["_XlaMustCompile"].b]
     assert len(compiled) == 2 * (exchanges + 1) * jit_compile
+
+
+def test_a_batch_callback_costs_only_the_large_variables_that_it_changes(monkeypatch):
+    def train(fit, score):
+        keras.utils.set_random_seed(0)
+        model = quick_mlp(*(layers.Dense(128, "tanh") for _ in range(3)))
+        first, second = (layer.kernel for layer in model.layers[2:4])
+
+        def on_batch(batch, logs):
+            if batch == 1:
+                first.assign(0.5 * first)
+            if batch == 3:  # another step leaves other values in the replicas' copies
+                second.assign(-second)
+                score(model, *regression(8), verbose=0)
+                second.assign(-second)
+
+        callback = keras.callbacks.LambdaCallback(on_train_batch_end=on_batch)
+        fit(model, *regression(48), batch_size=8, shuffle=False, verbose=0, callbacks=[callback])
+        return model
+
+    def send(self, variables, send=Copies._send):
+        variables = list(variables)
+        eagerly.extend(each.shape for each in variables if tf.executing_eagerly())
+        send(self, variables)
+
+    eagerly = []
+    monkeypatch.setattr(Copies, "_send", send)
+    assert_same_weights(
+        train(tfdist.fit, tfdist.evaluate), train(keras.Model.fit, keras.Model.evaluate)
+    )
+    assert eagerly == [(128, 128)]

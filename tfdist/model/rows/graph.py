@@ -14,6 +14,8 @@ _IDENTITIES = {"Identity", "IdentityN", "PlaceholderWithDefault", "Snapshot", "S
 _READS = {"ReadVariableOp", "ResourceGatherNd", "DisableCopyOnRead"}
 _CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
 _BODIES = {"While": ("cond", "body"), "If": ("then_branch", "else_branch")}
+# The message of a PreventGradient that must run, on a whole tensor, though nothing reads it.
+NEEDED_WHOLE = "tfdist: needed whole"
 # Attributes that describe the graph which the op came from.
 _STALE = ("_class", "_output_shapes")
 
@@ -23,8 +25,9 @@ class Tensor:
     dtype: tf.DType
     # As TensorFlow knew it while tracing. None is an unknown rank.
     shape: tuple[int | None, ...] | None
-    op: Op | None = None
-    readers: list[Op] = field(default_factory=list)
+    # Printing these would follow every path through the graph.
+    op: Op | None = field(default=None, repr=False)
+    readers: list[Op] = field(default_factory=list, repr=False)
     # Of a variable's handle: what the variable holds.
     held: Tensor | None = None
 
@@ -168,6 +171,8 @@ def _append(op: Op, ops: list[Op]) -> list[Tensor]:
         axis = op.attr("batch_dims")
         op.inputs[0] = _read(op.inputs[0], op, ops)
         op.function = lambda table, ids: [tf.gather(table, ids, axis=axis, batch_dims=axis)]
+    elif op.type == "PreventGradient" and op.attr("message").decode() == NEEDED_WHOLE:
+        op.type, op.kept, op.function = "NeededWhole", True, lambda x: [x]
     elif op.source.op_def.is_stateful and not op.type.startswith("CudnnRNN"):
         resources = [tensor for tensor in op.inputs if tensor.dtype == tf.resource]
         variables = [tensor for tensor in resources if tensor.held]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -17,6 +18,9 @@ from tfdist.hardware.tf_devices import short_name
 
 # By the original's id and the copy's place, for as long as the original lives. Steps share them.
 _copies: dict[tuple[int, Hashable], tf.Variable] = {}
+_last_pusher: int | None = None
+# Below this, sending a variable costs less than finding out whether it has changed.
+_LARGE_VALUES = 1 << 14
 
 
 class Copies:
@@ -29,8 +33,9 @@ class Copies:
         self._places = places
         self._stand_ins: dict[int, tuple[tf.Variable, list[tf.Variable]]] = {}
         self._written: set[int] = set()
-        self._transfers: dict[str, Callable[[], Any]] = {}
+        self._transfers: dict[str, Any] = {}
         self._are_current = False
+        self._held: list[tf.Tensor] | None = None
 
     def add(self, variables: Iterable[tf.Variable], written: Iterable[tf.Variable]) -> None:
         with tf.init_scope():
@@ -39,6 +44,7 @@ class Copies:
                     stand_ins = [_stand_in(variable, place) for place in self._places]
                     self._stand_ins[id(variable)] = variable, stand_ins
                     self._transfers.clear()
+                    self._held = None
         if not self._written.issuperset(ids := set(map(id, written))):
             self._written |= ids
             self._transfers.clear()
@@ -48,33 +54,68 @@ class Copies:
 
     def push(self) -> None:
         """Give the copies the model's values, unless they have run ahead of those."""
-        if not self._are_current:
-            self._transfer("push", self._push)
-            self._are_current = True
+        global _last_pusher
+        if self._are_current:
+            return
+        # Another step, run by a callback, may have left other values in the copies.
+        held, self._held = self._held if _last_pusher == id(self) else None, None
+        if held:
+            changed = self._traced(self._push_small_and_compare, held)(*held).numpy()
+            if changed.any():
+                self._send(itertools.compress(self._large(), changed))
+        else:
+            self._traced(self._push_all)()
+        self._are_current, _last_pusher = True, id(self)
 
-    def pull(self) -> None:
-        """Bring the model's variables up to date. They may be changed until the next `push`."""
+    def pull(self, briefly: bool = False) -> None:
+        """Bring the model's variables up to date. They may be changed until the next `push`.
+
+        If that follows `briefly`, it sends only the large variables that have changed.
+        """
         with uninterrupted():
             if self._are_current:
-                self._transfer("pull", self._pull)
+                self._traced(self._pull)()
+            # A read shares the variable's memory, and a write then goes to new memory.
+            self._held = self._traced(self._read_large)() if briefly and self._are_current else None
             self._are_current = False
 
     def discard(self) -> None:
-        self._are_current = False
+        self._are_current, self._held = False, None
 
-    def _transfer(self, name: str, assign: Callable[[], None]) -> None:
-        if name not in self._transfers:
+    def _traced(self, method: Callable[..., Any], like: Sequence[tf.Tensor] = ()) -> Any:
+        if method.__name__ not in self._transfers:
             with outside_any_scope():
-                self._transfers[name] = trace(assign, [])
-        self._transfers[name]()
+                specs = [tf.TensorSpec(each.shape, each.dtype) for each in like]
+                self._transfers[method.__name__] = trace(method, specs)
+        return self._transfers[method.__name__]
 
-    def _push(self) -> None:
-        for variable, stand_ins in self._stand_ins.values():
-            source = _owner(variable)
-            if copies := [each for each in stand_ins if each is not source]:
+    def _copied(self) -> list[tf.Variable]:
+        pairs = self._stand_ins.values()
+        return [v for v, stand_ins in pairs if any(each is not _owner(v) for each in stand_ins)]
+
+    def _large(self) -> list[tf.Variable]:
+        return [v for v in self._copied() if (v.shape.num_elements() or 0) >= _LARGE_VALUES]
+
+    def _read_large(self) -> list[tf.Tensor]:
+        return [_owner(variable).read_value() for variable in self._large()]
+
+    def _push_all(self) -> None:
+        self._send(self._copied())
+
+    def _push_small_and_compare(self, *held: tf.Tensor) -> tf.Tensor:
+        large = set(map(id, self._large()))
+        self._send(variable for variable in self._copied() if id(variable) not in large)
+        pairs = zip(held, self._read_large(), strict=True)
+        return tf.stack([tf.reduce_any(before != now) for before, now in pairs])
+
+    def _send(self, variables: Iterable[tf.Variable]) -> None:
+        with outside_any_scope():
+            for variable in variables:
+                source = _owner(variable)
                 value = source.read_value()
-                for copy in copies:
-                    copy.assign(value, read_value=False)
+                for copy in self._stand_ins[id(variable)][1]:
+                    if copy is not source:
+                        copy.assign(value, read_value=False)
 
     def _pull(self) -> None:
         for variable, (first, *_) in self._stand_ins.values():

@@ -46,6 +46,8 @@ class Lowering:
         self._proof, self._target, self._whole_inputs = proof, target, whole_inputs
         self._values: dict[tuple[Tensor, Layout], Value] = {}
         self.nodes: list[Node] = []
+        # Those that stand for an update of a weight that another rank makes.
+        self.marked: list[Node] = []
         # What the program takes: an input, and whether whole or as a replica's rows.
         self.sources: dict[Value, tuple[Tensor, Layout]] = {}
         for op, choice in proof.choices.items():
@@ -135,6 +137,8 @@ class Lowering:
         node.xla = op.needs_xla or (self._target.xla and not draws)
         for tensor, layout, value in zip(op.outputs, choice.made, node.outputs, strict=True):
             self._values[tensor, layout] = value
+        if op.type == "NeededWhole":
+            self.marked.append(node)
         if op.unrepeatable and self._target.replicas > 1:
             self._share_first(op)
 

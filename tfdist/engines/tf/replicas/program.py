@@ -60,7 +60,7 @@ class Program:
             homes.place(lowered.nodes, lying, arrangement.devices[0], rows_too=pipeline)
         rounds = rounds_of(lowered.nodes, self._results, arrangement.in_micro_batches)
         self.sent_bytes, self.exchanges = sent_bytes(rounds), len(rounds) - 1
-        halved = self._gradient_sums(lowered.nodes) if arrangement.float16_gradients else ()
+        halved = self._gradient_sums(lowered) if arrangement.float16_gradients else ()
         if arrangement.in_micro_batches:
             at_once = len(arrangement.devices) if pipeline else 1
             loop_over_micro_batches(rounds, self._results, at_once, arrangement.xla_loops)
@@ -108,10 +108,10 @@ class Program:
         at, _, known = replicas[0]
         return [fetch(value, at, {}, known) for value in self._results]
 
-    def _gradient_sums(self, nodes: Sequence[Node]) -> set[Node]:
+    def _gradient_sums(self, lowered: Lowering) -> set[Node]:
         """Return the sums that go into an update of a weight, and not back into the rows."""
-        updates = [node for node in nodes if not self._trained.isdisjoint(node.writes)]
-        feeding = ancestors(updates, lambda node: not node.is_local)
+        updates = [node for node in lowered.nodes if not self._trained.isdisjoint(node.writes)]
+        feeding = ancestors([*updates, *lowered.marked], lambda node: not node.is_local)
         return {node for node in feeding if node.exchange == "sum"}
 
 

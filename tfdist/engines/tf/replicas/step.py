@@ -72,6 +72,12 @@ class ReplicaStep(CompiledStep):
             return super().run(block, reached, stop, halt_on_nan)
         return reached, result
 
+    def pause(self) -> None:
+        if self._shards or not self._replicas.copies:
+            self.release()
+        else:
+            self._replicas.copies.pull(briefly=True)
+
     def release(self, together: bool = True) -> None:
         self._to_model()
         if self._shards and self._shards_ahead and together and isinstance(self._replicas, Ranks):
@@ -84,7 +90,7 @@ class ReplicaStep(CompiledStep):
 
     def _to_model(self, discard: bool = False) -> None:
         if copies := self._replicas.copies:
-            copies.discard() if discard else copies.pull()
+            (copies.discard if discard else copies.pull)()
 
     def _variant(self, block: Block) -> Variant:
         """The usual shapes get programs of their own, and the others share one for any size."""
