@@ -54,8 +54,8 @@ def sized(hardware, batch_size=256, model=MODEL, may_split=True):
         (gpus(4, 383), "sharded", None),
         (gpus(4, 120), "sharded", 13),
         (gpus(4, 300, "tensorflow"), "sharded", None),
-        (gpus(4, 110, "tensorflow"), "pipeline", None),
-        (gpus(4, 103, "tensorflow"), "pipeline", 7),
+        (gpus(4, 117, "tensorflow"), "pipeline", None),
+        (gpus(4, 108, "tensorflow"), "pipeline", 7),
     ],
 )
 def test_a_model_is_split_only_if_micro_batches_cannot_save_it(

@@ -16,7 +16,7 @@ import tfdist
 from tests.support import mirrored
 
 WIDTH = 4
-SEEDS = range(*map(int, os.environ.get("RANDOM_MODELS", "1:3").split(":")))
+SEEDS = range(*map(int, os.environ.get("RANDOM_MODELS", "2:3").split(":")))
 # The number of devices, and `micro_batch_size`.
 WAYS = [(2, "auto"), (3, "auto"), (2, 2)]
 

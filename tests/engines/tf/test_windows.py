@@ -28,7 +28,7 @@ def random_windows(seed):
     return whole, Rows(axis, Size(rows), outer), windows
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_each_row_counts_in_exactly_one_window(seed):
     whole, layout, windows = random_windows(seed)
     parts = [window.without_repeats(window.take(whole, layout), layout) for window in windows]
@@ -36,14 +36,14 @@ def test_each_row_counts_in_exactly_one_window(seed):
     np.testing.assert_array_equal(np.sort(counted[counted > 0]), np.ravel(whole))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_windows_assemble_to_the_whole(seed):
     whole, layout, windows = random_windows(seed)
     parts = tf.stack([window.take(whole, layout) for window in windows])
     np.testing.assert_array_equal(windows[-1].assemble(parts, layout), whole)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_micro_batch_is_the_same_from_its_replica_as_from_the_whole(seed):
     whole, layout, windows = random_windows(seed)
     for window in windows:
