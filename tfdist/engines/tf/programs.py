@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -170,7 +171,14 @@ def to_host(results: Any) -> Any:
 
 def trace(function: Callable[..., Any], specs: list[Any], xla: bool = False) -> Any:
     compiled = tf.function(function, autograph=False, jit_compile=xla or None)
-    return compiled.get_concrete_function(*specs)
+    # A trace makes many objects and frees few, so collecting during it only costs time.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return compiled.get_concrete_function(*specs)
+    finally:
+        if collects:
+            gc.enable()
 
 
 def present(logs: dict[str, Any] | None) -> dict[str, Any]:

@@ -159,7 +159,7 @@ class CompiledStep(Step):
         """Give the model's state to the variables that the programs work on, if those differ."""
 
     def _to_model(self, discard: bool = False) -> None:
-        """Take the state back from those variables, or `discard` what they hold."""
+        """Let the model's own variables show the state that those hold, or `discard` it."""
 
     def _variant(self, block: Block) -> Variant:
         specs = batch_specs(block)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ def needed_whole(x: tf.Tensor) -> tf.Tensor:
 
 def fuse(graph: Graph) -> None:
     """Rewrite the graph, and the bodies of its loops and branches, in place."""
+    _merge_repeated_scalars(graph)
     instead: dict[Op, list[Op]] = {}
     for op in graph.ops:
         for body in op.bodies:
@@ -40,6 +42,25 @@ def fuse(graph: Graph) -> None:
         elif op.type == "PreventGradient":
             _read_mark(op)
     graph.ops = [each for op in graph.ops for each in instead.get(op, [op])]
+    graph.prune()
+
+
+def _merge_repeated_scalars(graph: Graph) -> None:
+    """An optimizer computes the same scalars for each weight, and each replica would build them."""
+    first: dict[tuple[Any, ...], Tensor] = {}
+    same: dict[Tensor, Tensor] = {}
+    writes: Counter[Tensor] = Counter()
+    for op in graph.ops:
+        op.inputs = [same.get(tensor, tensor) for tensor in op.inputs]
+        writes.update(op.writes)
+        if op.has_effect or op.bodies or op.function or len(op.outputs) != 1:
+            continue
+        (result,) = op.outputs
+        if result.shape == () and (result.dtype.is_floating or result.dtype.is_integer):
+            attributes = sorted((k, v.SerializeToString()) for k, v in op.attributes.items())
+            key = op.type, op.needs_xla, *op.inputs, *map(writes.get, op.reads), *attributes
+            same[result] = first.setdefault(key, result)
+    graph.outputs = [same.get(tensor, tensor) for tensor in graph.outputs]
     graph.prune()
 
 

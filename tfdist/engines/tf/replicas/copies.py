@@ -38,6 +38,9 @@ class Copies:
         self._held: list[tf.Tensor] | None = None
 
     def add(self, variables: Iterable[tf.Variable], written: Iterable[tf.Variable]) -> None:
+        global _last_pusher
+        if not self._stand_ins:  # all the copies are about to be given their values
+            self._are_current, _last_pusher = True, id(self)
         with tf.init_scope():
             for variable in variables:
                 if id(variable) not in self._stand_ins:
@@ -63,9 +66,15 @@ class Copies:
             changed = self._traced(self._push_small_and_compare, held)(*held).numpy()
             if changed.any():
                 self._send(itertools.compress(self._large(), changed))
-        else:
+        elif self._copied():
             self._traced(self._push_all)()
         self._are_current, _last_pusher = True, id(self)
+
+    def show(self) -> None:
+        """Bring the model's variables up to date, to be read only."""
+        with uninterrupted():
+            if self._are_current and self._behind():
+                self._traced(self._pull)()
 
     def pull(self, briefly: bool = False) -> None:
         """Bring the model's variables up to date. They may be changed until the next `push`.
@@ -73,8 +82,7 @@ class Copies:
         If that follows `briefly`, it sends only the large variables that have changed.
         """
         with uninterrupted():
-            if self._are_current:
-                self._traced(self._pull)()
+            self.show()
             # A read shares the variable's memory, and a write then goes to new memory.
             self._held = self._traced(self._read_large)() if briefly and self._are_current else None
             self._are_current = False
@@ -117,11 +125,19 @@ class Copies:
                     if copy is not source:
                         copy.assign(value, read_value=False)
 
+    def _behind(self) -> list[tf.Variable]:
+        """Return the variables that the step changes only in their copies."""
+        return [
+            variable
+            for variable, (first, *_) in self._stand_ins.values()
+            if id(variable) in self._written
+            and first is not _owner(variable)
+            and _first(_owner(variable)) is variable
+        ]
+
     def _pull(self) -> None:
-        for variable, (first, *_) in self._stand_ins.values():
-            target = _owner(variable)
-            if id(variable) in self._written and first is not target and _first(target) is variable:
-                _assign(target, _first(first).read_value())
+        for variable in self._behind():
+            _assign(_owner(variable), _first(self.at(variable, 0)).read_value())
 
 
 def _assign(variable: tf.Variable, value: tf.Tensor) -> None:

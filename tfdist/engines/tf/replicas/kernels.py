@@ -34,7 +34,8 @@ def copy(op: Op, inputs: Sequence[Any], **changed: Any) -> Sequence[tf.Tensor]:
         for function in [value.func] if value.HasField("func") else value.list.func:
             graph._add_function_recursive(called_function(op.source, function.name))
     attributes = op.attributes | changed
-    return graph.create_op(op.type, list(inputs), attrs=attributes).outputs
+    # The public `create_op` spends as long again on checking for deprecated arguments.
+    return graph._create_op_internal(op.type, list(inputs), attrs=attributes).outputs
 
 
 def known_value(at: Position, fact: Fact, dtype: tf.DType) -> tf.Tensor:

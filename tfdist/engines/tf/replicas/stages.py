@@ -30,8 +30,10 @@ class Stage(NamedTuple):
                 made.update(zip(node.outputs, node.build(at, *inputs), strict=True))
             return [made[value] for value in self.outputs]
 
-        compiled = tf.function(stage, autograph=False, jit_compile=True)
-        return dict(zip(self.outputs, (compiled if self.nodes[0].xla else stage)(), strict=True))
+        build = (
+            tf.function(stage, autograph=False, jit_compile=True) if self.nodes[0].xla else stage
+        )
+        return dict(zip(self.outputs, build(), strict=True))
 
 
 def fetch(value: Value, at: Position, made: Known, known: Known) -> Any:

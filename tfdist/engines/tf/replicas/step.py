@@ -58,7 +58,8 @@ class ReplicaStep(CompiledStep):
         return None if self.plan.strategy == "pipeline" else self._replicas.exchange_seconds(values)
 
     def reset_metrics(self) -> None:
-        self._to_model()
+        if self._replicas.copies:
+            self._replicas.copies.pull()
         super().reset_metrics()
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
@@ -79,7 +80,8 @@ class ReplicaStep(CompiledStep):
             self._replicas.copies.pull(briefly=True)
 
     def release(self, together: bool = True) -> None:
-        self._to_model()
+        if self._replicas.copies:
+            self._replicas.copies.pull()
         if self._shards and self._shards_ahead and together and isinstance(self._replicas, Ranks):
             self._shards.fetch(self._replicas.sum_now)
         self._shards_ahead = False
@@ -90,7 +92,7 @@ class ReplicaStep(CompiledStep):
 
     def _to_model(self, discard: bool = False) -> None:
         if copies := self._replicas.copies:
-            (copies.discard if discard else copies.pull)()
+            (copies.discard if discard else copies.show)()
 
     def _variant(self, block: Block) -> Variant:
         """The usual shapes get programs of their own, and the others share one for any size."""
