@@ -163,6 +163,20 @@ def test_a_micro_batch_size_gives_batch_normalization_each_micro_batchs_statisti
     assert_same_weights(ours, stock)
 
 
+def test_a_batch_normalization_with_its_own_call_keeps_it():
+    class Rectified(layers.BatchNormalization):
+        def call(self, x, training=False):
+            return ops.relu(super().call(x, training=training))
+
+    # Every micro-batch has the same rows, and so the whole batch's statistics.
+    data = np.tile(X[:4], (8, 1)), np.tile(Y[:4], (8, 1))
+    ours, stock = quick_mlp(Rectified()), quick_mlp(Rectified())
+    with pytest.warns(tfdist.TfdistWarning, match="statistics from micro-batches"):
+        tfdist.fit(ours, *data, strategy="single", micro_batch_size=4, **QUIET)
+    stock.fit(*data, **QUIET)
+    assert_same_weights(ours, stock)
+
+
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight"])
 def test_pieces_weigh_a_language_models_loss_by_its_unmasked_tokens(reduction):
     def build():

@@ -5,6 +5,7 @@ from collections import Counter
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 import tfdist
@@ -12,6 +13,7 @@ from benchmarks.buffers import state_by_device
 from tests.engines.tf.programs import all_ops, traced_programs
 from tests.parity.oracle import Case, Engine, assert_parity
 from tests.support import assert_same_weights, mlp, regression
+from tfdist.engines.tf import retrying, steps
 
 X, Y = regression(16)
 TOKENS = np.random.default_rng(0).integers(0, 20, (16, 5))
@@ -116,3 +118,27 @@ def test_each_product_runs_where_its_weight_lies(monkeypatch):
     kernels = Counter(layer.kernel.value.device[-5:] for layer in model.layers)
     # One forwards and two backwards, but that the inputs need no gradient.
     assert products + Counter(["CPU:0"]) == kernels + kernels + kernels and len(kernels) == 3
+
+
+@pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
+def test_an_optimizer_that_updates_every_device_in_one_cond_leaves_xla_on():
+    def build():
+        optimizer = keras.optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=2)
+        return mlp(layers.Dense(8), optimizer=optimizer, jit_compile=True)
+
+    assert assert_parity(Case(build, (X, Y), {"epochs": 2}), Engine("sharded", 3)).xla
+
+
+@pytest.mark.parametrize("harmed", [False, True])
+def test_a_large_model_goes_on_without_xla_only_if_no_stage_has_changed_it(monkeypatch, harmed):
+    def refuse_once(*arguments):
+        monkeypatch.setattr(steps, "call_program", call_program)
+        ours.weights[0].assign(ours.weights[0] + 1e-3 * harmed)
+        raise tf.errors.InvalidArgumentError(None, None, "no kernel")
+
+    ours, call_program = mlp(jit_compile=True), steps.call_program
+    monkeypatch.setattr(retrying, "_COPIED_BYTES", 0)
+    monkeypatch.setattr(steps, "call_program", refuse_once)
+    stops = pytest.raises(tfdist.TfdistError, match="Reload the model")
+    with stops if harmed else pytest.warns(tfdist.TfdistWarning, match="XLA cannot compile"):
+        tfdist.fit(ours, X, Y, verbose=0, strategy="sharded")

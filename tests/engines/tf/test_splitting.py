@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tfdist
+from tests.parity.models import compiled
 from tests.support import FEATURES, assert_same_weights, mirrored, mlp, quick_mlp, regression
 
 X, Y = regression(40)
@@ -169,13 +170,21 @@ def test_a_first_call_on_one_row_does_not_hide_that_a_model_mixes_its_rows():
     )
 
 
-def test_text_is_padded_by_the_whole_batch():
-    vectorize = layers.TextVectorization(vocabulary=["a", "b"])
-    stack = [vectorize, layers.Embedding(4, 2), layers.GlobalAveragePooling1D()]
-    model = keras.Sequential([keras.Input((1,), dtype="string"), *stack])
-    texts = tf.constant([["a"], ["b"], ["a"]] * 3 + [["a b a b"]])
-    found = tfdist.predict(model, texts, verbose=0)
-    np.testing.assert_allclose(found, model.predict(texts, verbose=0), atol=1e-6)
+@pytest.mark.parametrize("length", [None, 3])
+def test_text_is_padded_by_the_whole_batch_and_the_layers_after_it_are_split(length):
+    def build():
+        keras.utils.set_random_seed(0)
+        vectorize = layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=length)
+        stack = [layers.Embedding(4, 16), layers.Dense(16), layers.GlobalAveragePooling1D()]
+        inputs = keras.Input((1,), dtype="string")
+        return compiled(
+            keras.Sequential([inputs, vectorize, *stack, layers.Dense(1)]), "adam", "mse"
+        )
+
+    texts, stock, ours = tf.constant([["a"], ["b b"], ["a"]] * 4 + [["a b a b"]]), build(), build()
+    stock.fit(texts, Y[:13], **QUIET)
+    assert tfdist.fit(ours, texts, Y[:13], **QUIET).plan.split_share > 0.9
+    assert_same_weights(ours, stock)
 
 
 @pytest.mark.parametrize("micro_batch_size", ["auto", 2])
@@ -194,6 +203,36 @@ def test_python_code_runs_once_a_step_on_the_whole_batch(micro_batch_size):
     seen.clear()
     tfdist.fit(ours, X, Y, micro_batch_size=micro_batch_size, **QUIET)
     assert seen == [8] * 5
+    assert_same_weights(ours, stock)
+
+
+def test_python_code_may_set_a_gate_from_inside_a_switch_or_outside():
+    class Counting(layers.Layer):
+        def build(self, shape):
+            self.gate = self.add_weight((), "zeros", trainable=False)
+            self.seen = tf.Variable(tf.zeros([0]), trainable=False, shape=[None])
+            self.calls = iter(range(100))
+
+        def call(self, x):
+            def count():
+                return tf.numpy_function(lambda: np.float32(next(self.calls)), [], "float32")
+
+            def open_gate():
+                return self.gate.assign(self.gate + 0.1)
+
+            self.seen.assign(tf.concat([self.seen, x[:, 0]], 0))
+            with tf.control_dependencies([tf.py_function(open_gate, [], "float32")]):
+                gate = tf.identity(self.gate.value.read_value())
+            branch = tf.cast(x[0, 0] > 0, "int32")
+            number = tf.switch_case(branch, [lambda: count() * self.gate.value] * 2)
+            return x * gate + 0.01 * tf.reshape(number, []) + tf.reduce_mean(self.seen)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    stock, ours = quick_mlp(Counting()), quick_mlp(Counting())
+    stock.fit(X, Y, **QUIET)
+    tfdist.fit(ours, X, Y, **QUIET)
     assert_same_weights(ours, stock)
 
 

@@ -123,3 +123,10 @@ def test_a_batch_callback_costs_only_the_large_variables_that_it_changes(monkeyp
         train(tfdist.fit, tfdist.evaluate), train(keras.Model.fit, keras.Model.evaluate)
     )
     assert eagerly == [(128, 128)]
+
+
+def test_an_optimizers_own_products_are_not_taken_for_rows(monkeypatch):
+    model = mlp(layers.Dense(8), optimizer=keras.optimizers.Muon(0.01))
+    programs = traced_programs(monkeypatch)
+    tfdist.fit(model, *regression(8), batch_size=8, verbose=0, strategy=mirrored(2))
+    assert len(crossings(programs[0])) == 2

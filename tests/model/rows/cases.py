@@ -109,7 +109,20 @@ def looked_up(x):
     return looked_up.table.lookup(ids(x)) * x
 
 
+def hashed_words(x):
+    text = tf.strings.regex_replace(tf.strings.lower(tf.as_string(x)), "[.]", " ")
+    return tf.strings.to_hash_bucket_fast(tf.strings.split(text).to_tensor(), 5)
+
+
 case("LookupTableFindV2", "ab", looked_up, mixed="a")
+case(
+    "AsString StringLower StaticRegexReplace StringSplitV2 RaggedTensorToTensor "
+    "StringToHashBucketFast",
+    "a",
+    hashed_words,
+    mixed="a",
+    gradient=False,
+)
 
 # Products.
 

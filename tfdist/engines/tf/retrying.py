@@ -34,12 +34,20 @@ class Snapshot:
         self._begun = None if self._whole else int(_updates_begun().numpy())
         # A read shares the variable's memory until that is written, so frozen weights cost nothing.
         variables = [each for each in early + late * self._whole if not is_lazy(each)]
+        self._uncopied = [] if self._whole else [each for each in late if not is_lazy(each)]
+        self._fingerprints: list[bytes] | None = None
         self._values = [(each, tf.convert_to_tensor(each)) for each in variables]
+
+    def take_fingerprints(self) -> None:
+        """For a step in several XLA programs, of which one may be refused after another has run."""
+        self._fingerprints = list(map(_fingerprint, self._uncopied))
 
     def restore(self) -> bool:
         """Whether the state is now as it was."""
         for variable, value in self._values:
             variable.assign(value)
+        if self._fingerprints is not None:
+            return self._fingerprints == list(map(_fingerprint, self._uncopied))
         return self._whole or self._begun == int(_updates_begun().numpy())
 
 
@@ -72,6 +80,10 @@ def updating_last(model: keras.Model) -> Iterator[None]:
 def _changed_by_the_optimizer(model: keras.Model) -> list[keras.Variable]:
     early = set(map(id, [*model.metrics_variables, *model.non_trainable_variables]))
     return [each for each in state_of(model, "train").values() if id(each) not in early]
+
+
+def _fingerprint(variable: keras.Variable) -> bytes:
+    return bytes(tf.fingerprint(tf.reshape(variable, [1, -1])).numpy())
 
 
 def _bytes(variables: Sequence[keras.Variable]) -> int:

@@ -30,7 +30,7 @@ from tfdist.engines.tf.programs import (
 )
 from tfdist.engines.tf.retrying import Snapshot, updating_last
 from tfdist.engines.tf.scopes import is_from_scope, outside_any_scope
-from tfdist.errors import OutOfMemory, XlaRefused
+from tfdist.errors import InputError, OutOfMemory, XlaRefused
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.calls import Mode, keras_step, resets_as_keras_does
 from tfdist.model.refusal import DATA_ERRORS, refusal
@@ -135,6 +135,8 @@ class CompiledStep(Step):
         # A step that may fail runs alone, so that it can be undone.
         self._to_model()
         before = Snapshot(self._model(), self._mode == "train", [*self.extra_variables.values()])
+        if variant.xla == "stages" and not self._programs:
+            before.take_fingerprints()
         try:
             self._from_model()
             result = call_program(program, block, start, start + 1, halt_on_nan)
@@ -147,7 +149,12 @@ class CompiledStep(Step):
             if not variant.xla:
                 raise
             self._to_model(discard=True)
-            before.restore()  # XLA fails before any weight changes, but not before the loss counts
+            # One XLA program fails before any weight changes, but not before the loss counts.
+            if not before.restore() and variant.xla == "stages":
+                raise InputError(
+                    "XLA refused a part of the step after another part had changed the model. "
+                    "Reload the model, and set `model.supports_jit = False`."
+                ) from error
             raise XlaRefused(error.message) from error
         self._programs[variant] = program
         return result

@@ -53,6 +53,8 @@ def _merge_repeated_scalars(graph: Graph) -> None:
     for op in graph.ops:
         op.inputs = [same.get(tensor, tensor) for tensor in op.inputs]
         writes.update(op.writes)
+        if op.unrepeatable:  # Python code may assign any variable
+            first.clear()
         if op.has_effect or op.bodies or op.function or len(op.outputs) != 1:
             continue
         (result,) = op.outputs

@@ -178,7 +178,9 @@ def _append(op: Op, ops: list[Op]) -> list[Tensor]:
         variables = [tensor for tensor in resources if tensor.held]
         (op.reads if op.type in (*_READS, "VariableShape") else op.writes).extend(variables)
         op.kept = op.type in _CHECKS
-        op.unrepeatable = not op.kept and (not variables or variables != resources)
+        # Nothing is known of what the functions of an op such as Case do.
+        calls = any(value.HasField("func") or value.list.func for value in op.attributes.values())
+        op.unrepeatable = not op.kept and (calls or not variables or variables != resources)
     else:
         op.unrepeatable = op.type == "PyFuncStateless" or bool(op.attr("dropout"))
     ops.append(op)

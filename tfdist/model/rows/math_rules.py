@@ -31,11 +31,6 @@ def _bitcast(op: Op, x: Fact) -> Flow | None:
     return _elementwise(op, x) if op.inputs[0].dtype.size == op.outputs[0].dtype.size else None
 
 
-@rule("LookupTableFindV2")
-def _lookup(op: Op, table: Fact, keys: Fact, default: Fact) -> Flow | None:
-    return None if default.rank else Flow((), [keys.shape])
-
-
 @rule("Select")
 def _select(op: Op, *given: Fact) -> Flow:
     return labelled(given, [range(fact.rank) for fact in given], [range(given[1].rank)])

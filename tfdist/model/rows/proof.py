@@ -78,11 +78,15 @@ class _Analysis:
         self._counts, self._kept_whole, self._in_loop = counts, kept_whole, in_loop
         self.proof = Proof(graph, dict(zip(graph.inputs, map(named, inputs), strict=True)))
         self._lanes: dict[Op, Sequence[Lane]] = {}
+        weight_shapes = {tensor.held.shape for tensor in graph.inputs if tensor.held}
         for op in graph.ops:
             given = self._facts(op.inputs)
             choice, made = self._with_bodies(op, given) if op.bodies else self._plain(op, given)
             self.proof.choices[op] = choice
             for tensor, fact, layout in zip(op.outputs, made, choice.made, strict=True):
+                # A weight's gradient has no rows, though one of its sizes may be the batch's.
+                if op.type == "NeededWhole" or (layout == SUM and tensor.shape in weight_shapes):
+                    fact = replace(fact, varies=any(s.batched for s in fact.shape or ()))
                 self.proof.facts[tensor] = _laid_out(fact, layout)
 
     @property
@@ -141,7 +145,8 @@ class _Analysis:
         choice = choice or choices.whole(op)
         pairs = zip(layouts, choice.wanted, strict=True)
         # A variable is whole on every replica, so rows that are written to one are always gathered.
-        if not op.writes and any(isinstance(has, Rows) and has != to for has, to in pairs):
+        only_updates = op.writes and not op.unrepeatable
+        if not only_updates and any(isinstance(has, Rows) and has != to for has, to in pairs):
             self.proof.unproven[op] = op
         return choice, made
 

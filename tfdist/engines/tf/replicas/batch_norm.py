@@ -16,8 +16,9 @@ from tfdist.model.watching import calls_watched
 
 
 def statistics_by_micro_batch(model: keras.Model) -> AbstractContextManager[None]:
-    """While tracing. A layer with `renorm` keeps the whole batch's statistics."""
-    layers = batch_norm_layers(all_layers(model))
+    """While tracing. A layer with `renorm` or its own `call` keeps the whole batch's statistics."""
+    stock = keras.layers.BatchNormalization.call
+    layers = [each for each in batch_norm_layers(all_layers(model)) if type(each).call is stock]
     return calls_watched([each for each in layers if not getattr(each, "renorm", False)], _call)
 
 

@@ -169,17 +169,17 @@ def _stand_in(variable: tf.Variable, place: Any) -> tf.Variable:
         if key in _copies:
             _copies[key].assign(value)
         else:
-            _copies[key] = _new_variable(value, place)
+            _copies[key] = _new_variable(value, owner.shape, place)
             weakref.finalize(variable, _copies.pop, key)
     return _copies[key]
 
 
-def _new_variable(value: tf.Tensor, place: Any) -> tf.Variable:
+def _new_variable(value: tf.Tensor, shape: tf.TensorShape, place: Any) -> tf.Variable:
     if isinstance(place, str):
         with tf.device(place):  # in a caller's scope, `tf.Variable` would make a distributed one
-            return ResourceVariable(value, trainable=False)
+            return ResourceVariable(value, trainable=False, shape=shape)
     with place.scope():
-        return tf.Variable(value, trainable=False)
+        return tf.Variable(value, trainable=False, shape=shape)
 
 
 def _owner(variable: tf.Variable) -> tf.Variable:

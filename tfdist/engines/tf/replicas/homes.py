@@ -23,6 +23,8 @@ def place(nodes: Sequence[Node], homes: Mapping[Value, str], first: str, rows_to
 
     for node in nodes:
         node.device = next((homes[value] for value in [*node.writes, *node.reads]), None)
+        # One XLA program cannot reach variables on several devices, as an optimizer's `cond` does.
+        node.xla &= len({homes[value] for value in [*node.writes, *node.reads]}) < 2
         follow(node, [v for v in node.inputs if v.elements > 1 and not v.is_local])
     # A weight's gradient is computed and summed where the weight is updated.
     for node in reversed(nodes):

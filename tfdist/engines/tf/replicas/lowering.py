@@ -123,6 +123,9 @@ class Lowering:
             build = _bound(kernels.part, op, choice, given, self._target.widened)
         else:
             build = partial(_whole, op)
+        if hidden := [tensor for tensor in op.writes if tensor not in op.inputs]:
+            build = partial(_between_writes, build, [tensor.held for tensor in hidden])
+            inputs = [*(self._get(tensor, None) for tensor in hidden), *inputs]
         splits = choice.is_split or any(
             map(self._proof.made, op.inputs if Need.SHAPE in choice.wanted else ())
         )
@@ -254,6 +257,28 @@ def _read(dtype: tf.DType, at: Position, handle: tf.Tensor) -> list[tf.Tensor]:
 def _assign(at: Position, handle: tf.Tensor, value: tf.Tensor) -> list[tf.Tensor]:
     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
     return []
+
+
+def _between_writes(
+    build: Callable[..., Any], held: Sequence[Any], at: Position, *tensors: Any
+) -> Any:
+    """Order Python code among the uses of variables that it may assign, unseen by TensorFlow."""
+    handles, graph = tensors[: len(held)], tf.compat.v1.get_default_graph()
+
+    def rewrite() -> list[tf.Operation]:
+        values = [
+            _read(like.dtype, at, handle)[0] for like, handle in zip(held, handles, strict=True)
+        ]
+        pairs = zip(handles, values, strict=True)
+        return [
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value) for handle, value in pairs
+        ]
+
+    with tf.control_dependencies(rewrite()):
+        results = build(at, *tensors[len(held) :])
+    with tf.control_dependencies(graph.get_operations()[-1:]):
+        rewrite()
+    return results
 
 
 def _draws(op: Op) -> bool:

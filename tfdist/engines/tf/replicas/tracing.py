@@ -44,6 +44,7 @@ class Trace:
         self.captures = dict(zip(self.graph.inputs[count:], traced.external_captures, strict=True))
         by_handle = {id(variable.handle): variable for variable in traced.variables}
         self.variables = {t: by_handle[id(each)] for t, each in self.captures.items() if t.held}
+        self._note_python_writes()
         self._proofs: dict[Any, Proof] = {}
 
     @property
@@ -78,6 +79,19 @@ class Trace:
         scopes = [scope for scope in op.name.split("/") if scope != "gradient_tape"]
         paths = ("/".join(scopes[:depth]) for depth in range(len(scopes) - 1, 0, -1))
         return next((self._owners[path] for path in paths if path in self._owners), None)
+
+    def _note_python_writes(self) -> None:
+        """Python code may assign a variable that the graph only reads, such as a gate."""
+        written = {each for op in self.graph.ops if not op.unrepeatable for each in op.writes}
+        state = [
+            tensor
+            for tensor, variable in self.variables.items()
+            if not (variable.trainable or tensor in written)
+        ]
+        for op in self.graph.ops:
+            inside = (each for body in op.bodies for each in body.all_ops())
+            if any(each.type in ("EagerPyFunc", "PyFunc") for each in [op, *inside]):
+                op.writes = list(dict.fromkeys([*op.writes, *state]))
 
     def _note_scope(self, layer: keras.Layer, call: Callable[[], Any], arguments: Any) -> Any:
         self._owners[tf.get_current_name_scope()] = name_of(layer)
