@@ -206,11 +206,12 @@ def test_python_code_runs_once_a_step_on_the_whole_batch(micro_batch_size):
     assert_same_weights(ours, stock)
 
 
-def test_python_code_may_set_a_gate_from_inside_a_switch_or_outside():
+def test_python_code_may_set_a_gate_or_sit_in_a_switch_and_a_variable_may_grow():
     class Counting(layers.Layer):
         def build(self, shape):
             self.gate = self.add_weight((), "zeros", trainable=False)
             self.seen = tf.Variable(tf.zeros([0]), trainable=False, shape=[None])
+            self.scale = self.add_weight((), "ones", trainable=False)
             self.calls = iter(range(100))
 
         def call(self, x):
@@ -224,7 +225,7 @@ def test_python_code_may_set_a_gate_from_inside_a_switch_or_outside():
             with tf.control_dependencies([tf.py_function(open_gate, [], "float32")]):
                 gate = tf.identity(self.gate.value.read_value())
             branch = tf.cast(x[0, 0] > 0, "int32")
-            number = tf.switch_case(branch, [lambda: count() * self.gate.value] * 2)
+            number = tf.switch_case(branch, [lambda: count() * self.scale.value] * 2)
             return x * gate + 0.01 * tf.reshape(number, []) + tf.reduce_mean(self.seen)
 
         def compute_output_shape(self, shape):
