@@ -210,7 +210,7 @@ def ragged_model():
     ],
     ids=["sparse", "ragged"],
 )
-def test_sparse_and_ragged_inputs_train_on_one_device_with_a_warning(start, x):
+def test_sparse_and_ragged_inputs_train_as_on_one_device(start, x):
     def build():
         keras.utils.set_random_seed(0)
         model = keras.Sequential([*start(), layers.Dense(1)])
@@ -219,6 +219,5 @@ def test_sparse_and_ragged_inputs_train_on_one_device_with_a_warning(start, x):
 
     stock, ours = build(), build()
     stock.fit(x, Y, batch_size=8, validation_split=0.2, **QUIET)
-    with pytest.warns(tfdist.TfdistWarning, match="ragged or sparse"):
-        tfdist.fit(ours, x, Y, batch_size=8, validation_split=0.2, **QUIET)
+    assert tfdist.fit(ours, x, Y, batch_size=8, validation_split=0.2, **QUIET).plan.replicas == 3
     assert_same_weights(ours, stock)
