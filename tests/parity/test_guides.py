@@ -10,7 +10,7 @@ from tests.support import ON_TENSORFLOW
 if ON_TENSORFLOW:  # their own steps use tf.GradientTape
     from tests.parity.guides import GUIDES
 
-    CORE = ["DCGAN"]
+    CORE = ["distiller"]
     BEYOND = [pytest.param(n, marks=pytest.mark.beyond_core) for n in GUIDES if n not in CORE]
 
     @pytest.mark.filterwarnings("error::tfdist.TfdistWarning")

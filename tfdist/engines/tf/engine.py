@@ -37,8 +37,10 @@ from tfdist.hardware.launcher import current_job
 from tfdist.model.calls import Mode, build_optimizer, has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
 from tfdist.model.forward import is_seed
+from tfdist.model.internals import all_optimizers, each_replaced
 from tfdist.model.lazy import is_lazy, lazy
 from tfdist.model.lazy_tf import held
+from tfdist.model.rows.fusions import needed_whole
 from tfdist.model.state import state_of
 from tfdist.planning.facts import StepTraits
 from tfdist.planning.plan import Plan, Topology
@@ -51,11 +53,20 @@ from tfdist.planning.strategy import choose_strategy
 def split_facts(
     model: keras.Model, mode: Mode, example: Batch, rows: int, replicas: int
 ) -> SplitFacts:
-    """Analyse the step's graph for a global batch of `rows` rows like the example's."""
+    """Analyse the step of a planner's twin, for a global batch of `rows` rows like the example's.
+
+    Its trace leaves out the optimizers' updates, which are half of the ops and are never split.
+    """
+
+    def keep_gradients(apply: Any, gradients: Any, *arguments: Any) -> None:
+        for part in tf.nest.flatten(list(gradients), expand_composites=True):
+            if part is not None:
+                needed_whole(part)
+
     specs = _with_rows(batch_specs(Block(example.map(_as_tensor))), rows)
-    return facts_of(
-        traced_step(model, mode, example, specs, False), specs, replicas, f"{mode}_step"
-    )
+    with each_replaced(all_optimizers(model), "apply", keep_gradients):
+        trace = traced_step(model, mode, example, specs, xla=False, purpose="planning")
+    return facts_of(trace, specs, replicas, f"{mode}_step")
 
 
 class TensorFlowEngine:

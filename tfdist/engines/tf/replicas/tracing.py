@@ -98,17 +98,22 @@ class Trace:
         return call()
 
 
-def traced_step(model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool) -> Trace:
+def traced_step(
+    model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool, purpose: str = "running"
+) -> Trace:
     """Trace the step, or recall its trace. Only control flow is built otherwise for XLA."""
     state = held_state(model, mode)
 
     def recall(for_xla: bool) -> Trace | None:
-        return reuse.recall(model, mode, (nesting_of(like), specs, for_xla), state)
+        return reuse.recall(model, mode, (purpose, nesting_of(like), specs, for_xla), state)
 
     found = recall(xla)
     if found is None and ((found := recall(not xla)) is None or found.has_control_flow):
         found = Trace(model, mode, like, specs, xla)
-        reuse.keep(model, mode, (nesting_of(like), specs, xla), found, state)
+        # A first trace may have made variables.
+        reuse.keep(
+            model, mode, (purpose, nesting_of(like), specs, xla), found, held_state(model, mode)
+        )
     return found
 
 
