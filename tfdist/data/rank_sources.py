@@ -121,9 +121,10 @@ class ReadByChief(RankSource):
     def _cut(self, batch: Batch, wants: Wants) -> list[Any]:
         inputs, sizes = inputs_of(batch), part_sizes(batch.rows, self.team.size)
         shapes = [[(size, *array.shape[1:]) for array in inputs] for size in sizes]
-        rest = (batch if not takes_share(wants, shapes) else batch._replace(x=None)).arrays()
+        shared = takes_share(wants, shapes)
+        rest = (batch._replace(x=None) if shared else batch).arrays()
         spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        inputs = inputs if takes_share(wants, shapes) else []
+        inputs = inputs if shared else []
         return [([array[start:stop] for array in inputs], shapes, rest) for start, stop in spans]
 
 

@@ -15,6 +15,7 @@ from tfdist.engines.tf.scopes import outside_any_scope
 from tfdist.model.abstract import outputs_and_loss, positions
 from tfdist.model.calls import Mode
 from tfdist.model.forward import PureModel
+from tfdist.model.rows.graph import called_graph
 from tfdist.planning.dataflow import Dataflow, Kind, Operation, Value, unpooling_scratch
 
 _NAMES: dict[Kind, str] = {
@@ -78,7 +79,7 @@ class _Translator:
         ]
 
     def _inline(self, call: Any) -> None:
-        body = _body(call, "f")
+        body = called_graph(call, "f")
         names = (tensor.name for tensor in body.inputs)
         inner = _Translator(body, dict(zip(names, self.find(call.inputs), strict=True)))
         self.operations += inner.operations
@@ -97,7 +98,7 @@ class _Translator:
 
     def _loop(self, op: Any, inputs: list[Value], outputs: list[Value]) -> Operation:
         """Each turn adds to lists, which the backward loop reads. A list shows no size itself."""
-        body, turns = _body(op, "body"), _turns(op)
+        body, turns = called_graph(op, "body"), _turns(op)
         for tensor, value in zip(body.outputs, outputs, strict=False):
             while tensor.op.type == "Identity":
                 tensor = tensor.op.inputs[0]
@@ -119,14 +120,6 @@ def _turns(loop: Any) -> int:
         elif source.type.endswith("While"):
             turns.append(_turns(source))
     return max(1, *turns)
-
-
-def _body(op: Any, attribute: str) -> Any:
-    # TensorFlow has no public way from an op to the graph that it calls.
-    graph, name = op.graph, op.get_attr(attribute).name
-    while not graph._is_function(name):
-        graph = graph.outer_graph
-    return graph._get_function(name).graph
 
 
 def _dense(tensors: list[Any]) -> list[Any]:

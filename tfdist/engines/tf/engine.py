@@ -17,7 +17,13 @@ from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
 from tfdist.engines.tf import placement, tpu_system
 from tfdist.engines.tf.linkage import jit_findings, turn_jit_off
-from tfdist.engines.tf.programs import Signatures, Specs, batch_specs, keras_leaves_rows_open
+from tfdist.engines.tf.programs import (
+    Signatures,
+    Specs,
+    batch_specs,
+    keras_leaves_rows_open,
+    with_rows,
+)
 from tfdist.engines.tf.replicas.facts import facts_of
 from tfdist.engines.tf.replicas.launching import Replicas
 from tfdist.engines.tf.replicas.mirrored import Mirrored
@@ -63,7 +69,7 @@ def split_facts(
             if part is not None:
                 needed_whole(part)
 
-    specs = _with_rows(batch_specs(Block(example.map(_as_tensor))), rows)
+    specs = with_rows(_specs(example), rows)
     with each_replaced(all_optimizers(model), "apply", keep_gradients):
         trace = traced_step(model, mode, example, specs, xla=False, purpose="planning")
     return facts_of(trace, specs, replicas, f"{mode}_step")
@@ -112,7 +118,7 @@ class TensorFlowEngine:
             refuse_mixed_scopes(model)
         if self._eager:
             if is_from_scope(model):
-                build_in_scope(model, mode, example, self._specs(example))
+                build_in_scope(model, mode, example, _specs(example))
             act_on(check_step(Demands(eager=str(self._eager)), self._offered, self._hardware))
             return StepTraits(eager=self._eager, split_by=placement.split_by(model))
         survey = self._survey(workload)
@@ -127,7 +133,7 @@ class TensorFlowEngine:
 
     def split_facts(self, workload: Workload, replicas: int) -> SplitFacts:
         model, (mode, source, _) = self._model, workload
-        specs = self._first_specs(source)
+        specs = _first_specs(source)
         traced = Signatures().find(specs, self._open_rows(workload))
         # The plan has yet to say where the variables that have no memory are to get it.
         with lazy() if any(map(is_lazy, state_of(model, mode).values())) else nullcontext():
@@ -160,7 +166,7 @@ class TensorFlowEngine:
             reuse.keep(model, mode, key, step, variables)
         takes_share = plan.ranks > 1 and not (survey.has_text or survey.has_ragged_or_sparse)
         step.wants = "even share" if takes_share else "whole"
-        step.begin_call(self._first_specs(source), self._open_rows(workload), survey.checks.limits)
+        step.begin_call(_first_specs(source), self._open_rows(workload), survey.checks.limits)
         return step
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
@@ -200,18 +206,6 @@ class TensorFlowEngine:
             replicas = Mirrored(devices, copies_variables=not plan.pools_by_weight)
         return ReplicaStep(model, mode, plan, xla_loops, replicas, float16, shards)
 
-    def _specs(self, example: Batch) -> Specs:
-        return batch_specs(Block(example.map(_as_tensor)))
-
-    def _first_specs(self, source: Source) -> Specs:
-        """Describe the first global batch, of which the example may be one rank's part."""
-        specs = self._specs(source.example)
-        return (
-            specs
-            if source.rows_a_batch == source.example.rows
-            else _with_rows(specs, source.rows_a_batch)
-        )
-
     def _open_rows(self, workload: Workload) -> bool:
         may_differ = workload.mode != "predict" and not workload.source.even
         return may_differ and keras_leaves_rows_open(self._model)
@@ -222,12 +216,11 @@ class TensorFlowEngine:
         kept: Survey | None = reuse.recall(model, mode, key)
         if kept is not None:
             return kept
-        specs = self._specs(example)
-        if is_from_scope(model):
+        specs, scoped = _specs(example), is_from_scope(model)
+        if scoped:
             build_in_scope(model, mode, example, specs)
         demands = evident_demands(model, source)
         wanted = demands if self._on_tpu or not hardware.xla_linked else None
-        scoped = is_from_scope(model)
         with nullcontext() if scoped else deferring_if_large(model, hardware, self._offered):
             with as_on_one_device(model):
                 survey = survey_step(model, mode, example, specs, prefix, wanted)
@@ -238,13 +231,12 @@ class TensorFlowEngine:
         return survey
 
 
-def _as_tensor(array: Any) -> Any:
-    return to_tensor(array) if isinstance(array, np.ndarray) else array
+def _specs(example: Batch) -> Specs:
+    tensors = example.map(lambda a: to_tensor(a) if isinstance(a, np.ndarray) else a)
+    return batch_specs(Block(tensors))
 
 
-def _with_rows(specs: Specs, rows: int) -> Specs:
-    def resized(spec: Any) -> Any:
-        dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
-        return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype) if dense else spec
-
-    return tuple(map(resized, specs))
+def _first_specs(source: Source) -> Specs:
+    """Describe the first global batch, of which the example may be one rank's part."""
+    specs, rows = _specs(source.example), source.rows_a_batch
+    return specs if rows == source.example.rows else with_rows(specs, rows)

@@ -75,7 +75,7 @@ class Signatures:
 
     def find(self, specs: Specs, open_rows: bool) -> Specs:
         if open_rows:
-            specs = tuple(map(_with_any_rows, specs))
+            specs = with_rows(specs, None)
         for known in self._known:
             if _supertype(known, specs) == known:
                 return known
@@ -90,9 +90,14 @@ def keras_leaves_rows_open(model: keras.Model) -> bool:
     return version < (3, 16) or model.steps_per_execution > 1
 
 
-def _with_any_rows(spec: Any) -> Any:
-    dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
-    return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) if dense else spec
+def with_rows(specs: Specs, rows: int | None) -> Specs:
+    """Give each dense array this many rows, or any number."""
+
+    def resized(spec: Any) -> Any:
+        dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
+        return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype) if dense else spec
+
+    return tuple(map(resized, specs))
 
 
 def _supertype(first: Specs, second: Specs) -> Specs | None:

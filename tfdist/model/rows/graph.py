@@ -115,6 +115,11 @@ def called_function(op: tf.Operation, name: str) -> Any:
     return graph._get_function(name)
 
 
+def called_graph(op: tf.Operation, attribute: str) -> Any:
+    """Return the graph of the function that one of the op's attributes names."""
+    return called_function(op, op.get_attr(attribute).name).graph
+
+
 def _read_body(traced: Any, inputs: list[Tensor], name: str | None, needs_xla: bool) -> Graph:
     ops: list[Op] = []
     graph = Graph(inputs, ops, _inline(traced, inputs, ops, name, needs_xla))
@@ -136,7 +141,7 @@ def _inline(
             results = given
         elif kind.endswith("PartitionedCall"):
             compiled = needs_xla or source.node_def.attr["_XlaMustCompile"].b
-            results = _inline(_body(source, "f"), given, ops, name or source.name, compiled)
+            results = _inline(called_graph(source, "f"), given, ops, name or source.name, compiled)
         else:
             op = Op(kind, given, list(map(_like, source.outputs)), name or source.name, source)
             op.needs_xla = needs_xla
@@ -191,7 +196,7 @@ def _append_control_flow(op: Op, ops: list[Op]) -> list[Tensor]:
     op.type = op.type.removeprefix("Stateless")
     first = int(op.type == "If")  # a branch does not take the condition
     for attribute in _BODIES[op.type]:
-        traced = _body(op.source, attribute)
+        traced = called_graph(op.source, attribute)
         pairs = zip(traced.inputs, op.inputs[first:], strict=True)
         inputs = [_like(inner, outer.held) for inner, outer in pairs]
         op.bodies.append(_read_body(traced, inputs, op.name, needs_xla=False))
@@ -244,10 +249,6 @@ def _read(variable: Tensor, near: Op, ops: list[Op]) -> Tensor:
     op.reads = [variable]
     ops.append(op)
     return op.outputs[0]
-
-
-def _body(op: tf.Operation, attribute: str) -> Any:
-    return called_function(op, op.get_attr(attribute).name).graph
 
 
 def _like(tensor: tf.Tensor, held: Tensor | None = None) -> Tensor:

@@ -31,11 +31,11 @@ class Trace:
         self, model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool
     ) -> None:
         self._owners: dict[str, str] = {}
-        self._specs = [spec for spec in specs if spec is not None]
+        present = [spec for spec in specs if spec is not None]
         build = batch_from(like, specs)
         with as_on_one_device(model), calls_watched(all_layers(model), self._note_scope):
             # It also keeps alive the Python functions that the graph calls.
-            self._function = trace(lambda *a: keras_step(model, mode, build(a)), self._specs, xla)
+            self._function = trace(lambda *a: keras_step(model, mode, build(a)), present, xla)
         traced = self._function.graph
         self.graph = read_graph(traced)
         fuse(self.graph)
