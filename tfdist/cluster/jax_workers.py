@@ -2,36 +2,48 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import numpy as np
+from jax._src import distributed, xla_bridge  # nothing public chooses Gloo's address
+from jax._src.lib import _jax
 from jax.experimental import multihost_utils
+from jax.extend.backend import register_backend_factory
+
+from tfdist.cluster.addresses import port_of, with_port
+
+
+def is_running() -> bool:
+    return jax.distributed.is_initialized()
 
 
 def can_start() -> bool:
-    """JAX tells only by refusing."""
-    return True
+    return is_running() or not xla_bridge.backends_are_initialized()
 
 
-def start(addresses: list[str], rank: int) -> bool:
-    """False if it is too late."""
-    if jax.distributed.is_initialized():
-        return True
+def start(addresses: list[str], rank: int, ip: str) -> None:
+    """Connect to the coordinator at the first address. This rank listens on `ip` alone."""
+    if is_running():
+        return
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    on_loopback = addresses[0].startswith(("127.", "localhost:"))
-    try:
-        jax.distributed.initialize(
-            coordinator_address=addresses[0],
-            coordinator_bind_address=addresses[0] if on_loopback else None,
-            num_processes=len(addresses),
-            process_id=rank,
-            # Detection would ask a cloud's metadata server.
-            cluster_detection_method="deactivate",
-        )
-    except RuntimeError as error:
-        if "must be called before" not in str(error):
-            raise
-        return False
-    return True
+    jax.config.update("jax_check_proxy_envs", False)  # the ranks bypass the proxy
+    jax.distributed.initialize(
+        coordinator_address=addresses[0],
+        coordinator_bind_address=with_port(ip, port_of(addresses[0])),
+        num_processes=len(addresses),
+        process_id=rank,
+        # Detection would ask a cloud's metadata server.
+        cluster_detection_method="deactivate",
+    )
+
+    def make_cpu_client() -> Any:  # by default Gloo listens on what the host's name stands for
+        client = distributed.global_state.client
+        assert client is not None
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=ip))
+
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        register_backend_factory("cpu", make_cpu_client, priority=0, fail_quietly=False)
 
 
 def broadcast(data: bytes) -> bytes:

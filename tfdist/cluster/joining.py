@@ -1,6 +1,7 @@
 """Joining the job that a launcher started, once a process, by every way that works.
 
-`setup` comes before anyone names a strategy, so it prepares both Horovod and multi_worker.
+`setup` comes before anyone names a strategy, so it prepares them all. On the TensorFlow backend,
+multi_worker and the mesh open their ports only when they run.
 """
 
 from __future__ import annotations
@@ -9,16 +10,18 @@ import functools
 import importlib
 import os
 import socket
+import sys
 import warnings
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
-from tfdist.cluster import links
+from tfdist.cluster import addresses, links
 from tfdist.cluster.team import Ranks, Team
 from tfdist.cluster.watch import Watch
-from tfdist.errors import TfdistWarning
+from tfdist.errors import JobError, TfdistWarning
 from tfdist.hardware import launcher
+from tfdist.hardware.backend import loaded_backend
 from tfdist.hardware.description import Hardware
 from tfdist.hardware.detect import describe_machine, detect_hardware, devices_module
 from tfdist.planning.job_checks import horovod_obstacle
@@ -46,11 +49,28 @@ def join(backend: str) -> Membership:
     return _join(backend, job) if job.size > 1 else Membership()
 
 
+def start_mesh() -> None:
+    """Start `jax.distributed` among the job's ranks, unless it runs. Every rank must call this.
+
+    Raises:
+        JobError: If JAX's backend has started on any rank, or the ranks have not joined.
+    """
+    job = launcher.current_job()
+    if job.size == 1 or _workers("jax").is_running():
+        return
+    team = join(str(loaded_backend())).team
+    if team.size == 1:
+        raise JobError(f"The {job.size} ranks have not joined. `tfdist doctor` names the cause.")
+    if not _start_cluster(_workers("jax"), job, team):
+        raise JobError(
+            "A mesh cannot span the ranks, because JAX was already in use on one of them. Compute "
+            'nothing with JAX before this call, or pass strategy="multi_worker".'
+        )
+
+
 @functools.cache
 def _join(backend: str, job: launcher.Job) -> Membership:
     machine = replace(describe_machine(), backend=backend)
-    if machine.tpu:
-        return Membership()
     os.environ.setdefault(launcher.MPI_YIELDS, "1")  # see `horovod.start`
     if job.rank:  # the chief shows the same ones
         warnings.filterwarnings("ignore", category=TfdistWarning, append=True)
@@ -58,59 +78,117 @@ def _join(backend: str, job: launcher.Job) -> Membership:
         devices_module(backend).pin_gpu(launcher.local_rank(job), len(machine.gpus))
     except RuntimeError:
         return Membership(facts={"unjoined": "late"})
-    workers = importlib.import_module(f"tfdist.cluster.{_WORKER_MODULES[backend]}")
-    if job.launcher == "TF_CONFIG":
-        unjoined = None if workers.start(*launcher.tf_config()) else "late"
-        team = None if unjoined else _form_team(job, workers.broadcast)
+    framework = _framework(machine)
+    workers = _workers(framework) if framework else None
+    if job.launcher != "TF_CONFIG":
+        team, bulk, unjoined = _start_through_mpi(job, workers)
     else:
-        team, unjoined = _start_through_mpi(job, workers)
-    facts: dict[str, Any] = {"unjoined": unjoined, "joined": () if unjoined else ("multi_worker",)}
+        team, bulk, unjoined = _start_through_tf_config(job, workers)
+    joined = [] if unjoined or machine.tpu else ["multi_worker"]
+    facts: dict[str, Any] = {"unjoined": unjoined}
 
-    bulk = workers.broadcast
-    usable = backend == "tensorflow" and job.launcher != "TF_CONFIG" and machine.horovod is not None
-    usable = usable and horovod_obstacle(machine) is None
+    usable = framework == "tensorflow" and job.launcher != "TF_CONFIG"
+    usable = usable and machine.horovod is not None and horovod_obstacle(machine) is None
     if all((team or Team()).gather("looking for Horovod", usable)) and machine.horovod:
         from tfdist.cluster import horovod
 
         failure = horovod.start(job, team or Team())
         facts["horovod"] = replace(machine.horovod, failure=failure)
         if not failure:
-            facts["joined"] += ("horovod",)
+            joined.append("horovod")
             team, bulk = team or _form_team(job, horovod.broadcast), horovod.broadcast
     if team is None:
         return Membership(facts=facts)
+    if all(team.gather("looking for JAX", _can_start_mesh(machine))):
+        joined.append("mesh")
     hosts = team.gather("naming its host", socket.gethostname())
+    facts |= {"joined": tuple(joined), "processes_here": hosts.count(hosts[job.rank])}
     team.start(bulk)
-    return Membership(team, {**facts, "processes_here": hosts.count(hosts[job.rank])})
+    return Membership(team, facts)
 
 
-def _start_through_mpi(job: launcher.Job, workers: ModuleType) -> tuple[Ranks | None, str | None]:
+def _framework(machine: Hardware) -> str | None:
+    """Return the framework whose cluster must start in `setup`. Only JAX joins TPU hosts."""
+    if machine.backend == "jax" or not machine.tpu:
+        return machine.backend
+    builds = machine.builds
+    return "jax" if "jax" in builds.backends and not builds.can_reach("tensorflow", "TPU") else None
+
+
+def _workers(framework: str) -> ModuleType:
+    """Return a module with `is_running`, `can_start`, `start` and `broadcast`."""
+    return importlib.import_module(f"tfdist.cluster.{_WORKER_MODULES[framework]}")
+
+
+def _can_start_mesh(machine: Hardware) -> bool:
+    installed = "jax" in machine.builds.backends
+    return installed and (sys.modules.get("jax") is None or _workers("jax").can_start())
+
+
+# The team, its way to broadcast much data, and what kept the framework's cluster from starting.
+_Started = tuple[Ranks | None, links.Broadcast, str | None]
+
+
+def _start_through_tf_config(job: launcher.Job, workers: ModuleType | None) -> _Started:
+    if workers is None or not workers.can_start():
+        return None, bytes, workers and "late"
+    listed = launcher.tf_config()[0]
+    workers.start(listed, job.rank, _prepare_network(job, list(map(launcher.host_of, listed))))
+    return _form_team(job, workers.broadcast), workers.broadcast, None
+
+
+def _start_through_mpi(job: launcher.Job, workers: ModuleType | None) -> _Started:
     if job.launcher == "horovodrun":  # over Gloo; over MPI it looks like mpirun
-        return None, "alone"
+        return None, bytes, "alone"
     if abi := _MPI_ABIS.get(str(job.launcher)):  # with two MPIs installed, mpi4py may guess wrong
         os.environ.setdefault("MPI4PY_MPIABI", abi)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        return None, repr(error)
+        return None, bytes, repr(error)
     if MPI.COMM_WORLD.Get_size() != job.size:
-        return None, "alone"
+        return None, bytes, "alone"
 
     def broadcast(data: bytes) -> bytes:
         buffer = bytearray(data)
-        MPI.COMM_WORLD.Bcast(buffer)
+        for start in range(0, len(buffer), 1 << 30):  # MPI counts in 32 bits
+            MPI.COMM_WORLD.Bcast(memoryview(buffer)[start : start + (1 << 30)])
         return bytes(buffer)
 
-    team, host = _form_team(job, broadcast), launcher.own_host(job)
-    if any(team.gather("starting", bool(os.environ.get("TFDIST_HOROVOD_ONLY")))):
-        return team, "declined"
-    with links.listen(host) as free:  # held until all have one, so that no two get the same
-        address = f"{f'[{host}]' if ':' in host else host}:{free.getsockname()[1]}"
-        addresses = team.gather("choosing a port", address)
-    in_time = all(team.gather("starting", workers.can_start()))
-    return team, None if in_time and workers.start(addresses, job.rank) else "late"
+    team = _form_team(job, broadcast)
+    is_late = workers is not None and not _start_cluster(workers, job, team)
+    return team, broadcast, "late" if is_late else None
+
+
+def _start_cluster(workers: ModuleType, job: launcher.Job, team: Team) -> bool:
+    """Start a framework's cluster on free ports. Return False if it is too late on any rank."""
+    if not all(team.gather("starting", workers.can_start())):
+        return False
+    host = launcher.own_host(job)
+    ip = _prepare_network(job, team.gather("naming its address", host))
+    with socket.socket(addresses.family_of(ip)) as free:
+        free.bind((ip, 0))  # held until all have one, so that no two get the same
+        chosen = team.gather("choosing a port", addresses.with_port(host, free.getsockname()[1]))
+    workers.start(chosen, job.rank, ip)
+    return True
+
+
+def _prepare_network(job: launcher.Job, hosts: list[str]) -> str:
+    """Keep gRPC from any proxy, and return the one IP address on which this rank is to listen."""
+    addresses.bypass_proxy(hosts)
+    ip = addresses.job_ip(hosts[job.rank], hosts)
+    if ip is None:
+        variable = "TF_CONFIG" if job.launcher == "TF_CONFIG" else "TFDIST_HOST"
+        raise JobError(
+            f'Rank {job.rank} is to be reached at "{hosts[job.rank]}", which is not an address of '
+            f"its host. Give that host's IP address in {variable}."
+        )
+    return ip
 
 
 def _form_team(job: launcher.Job, broadcast: links.Broadcast) -> Ranks:
-    for_work, for_watch = links.connect(job, launcher.own_host(job), broadcast, count=2)
+    host = launcher.own_host(job)
+    if addresses.is_loopback(host):  # NCCL's ranks find one another through ports of their own
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    for_work, for_watch = links.connect(job, host, broadcast, count=2)
     return Ranks(job.rank, job.size, for_work, Watch(job.rank, job.size, for_watch))

@@ -10,9 +10,11 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tfdist.cluster.addresses import family_of, is_loopback, own_ip
 from tfdist.errors import JobError
 from tfdist.hardware.launcher import Job
 from tfdist.packing import pack, unpack
@@ -67,31 +69,29 @@ def receive(link: Connection) -> Any:
     return unpack(packed, blobs.__getitem__)
 
 
-def listen(host: str) -> socket.socket:
-    """On a free port. A host's own name may mean loopback to itself alone, so it is not bound."""
-    local = host in ("localhost", "127.0.0.1")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host if local else "", 0), family=family, backlog=4096)
+def _listen(host: str) -> socket.socket:
+    """Listen on a free port, on every interface only if the name does not show the right one."""
+    ip = own_ip(host)
+    if ip is None or is_loopback(ip) != is_loopback(host):
+        ip = "::" if ":" in host else "0.0.0.0"
+    return socket.create_server((ip, 0), family=family_of(ip), backlog=4096)
 
 
 def _accept(job: Job, host: str, broadcast: Broadcast, count: int) -> list[Links]:
     links: list[Links] = [{} for _ in range(count)]
     secret = secrets.token_bytes(16)
-    with listen(host) as server:
+    with _listen(host) as server:
         broadcast(_INVITATION.pack(host.encode(), server.getsockname()[1], secret))
         server.settimeout(1)
         deadline = time.monotonic() + _CONNECT_SECONDS
         while absent := [r for r in range(1, job.size) if any(r not in each for each in links)]:
             if time.monotonic() > deadline:
                 raise JobError(f"Rank {absent[0]} did not reach rank 0 at {host}. {_HOST_FIX}")
-            try:
-                connection, _ = server.accept()
+            with suppress(OSError, struct.error), server.accept()[0] as connection:
                 connection.settimeout(5)
                 given, rank, which = _GREETING.unpack(connection.recv(_GREETING.size))
-            except (OSError, struct.error):
-                continue
-            if hmac.compare_digest(given, secret):
-                links[which][rank] = _link(connection)
+                if hmac.compare_digest(given, secret):
+                    links[which][rank] = _link(connection)
     return [dict(sorted(each.items())) for each in links]
 
 

@@ -6,31 +6,73 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context  # nothing public says whether TensorFlow has started
+from tensorflow.python.eager import context  # the public strategy cannot start without listening
 
-from tfdist.hardware.launcher import current_job
+from tfdist.cluster import listener
+from tfdist.cluster.addresses import port_of, with_port
+from tfdist.errors import JobError, warn
+from tfdist.hardware.launcher import current_job, host_of
 
 # Far from the keys that the strategy hands out by itself.
 _GROUP_KEYS = {"CPU": 1 << 20, "GPU": (1 << 20) + 1}
 _DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)
-_strategies: list[tf.distribute.Strategy] = []
+# The server's socket, until the first exchange opens it.
+_unopened: list[listener.Listener] = []
+
+
+def is_running() -> bool:
+    return context.context()._collective_ops_server_def is not None
 
 
 def can_start() -> bool:
-    return _is_running() or context.context()._context_handle is None
+    return is_running() or context.context()._context_handle is None
 
 
-def start(addresses: list[str], rank: int) -> bool:
-    """False if it is too late."""
-    if can_start() and not _is_running():
-        resolvers = tf.distribute.cluster_resolver
-        # Read from TF_CONFIG, the tasks have the names that the user's own strategy would use.
-        resolver = resolvers.TFConfigClusterResolver()
-        if current_job().launcher != "TF_CONFIG":
-            cluster = tf.train.ClusterSpec({"worker": addresses})
-            resolver = resolvers.SimpleClusterResolver(cluster, task_type="worker", task_id=rank)
-        _strategies.append(tf.distribute.MultiWorkerMirroredStrategy(resolver))
-    return _is_running()
+def start(addresses: list[str], rank: int, ip: str) -> None:
+    """Start TensorFlow as one task of a cluster. It listens on `ip`, from the first exchange on."""
+    if is_running():
+        return
+    cluster, kind, index = {"worker": list(addresses)}, "worker", rank
+    if current_job().launcher == "TF_CONFIG":  # with the names that the user's strategy would use
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        cluster = resolver.cluster_spec().as_dict()
+        kind, index = resolver.task_type, resolver.task_id
+    own = addresses[rank]
+    if not listener.can_move():
+        warn(
+            f"On this system TensorFlow's server listens on port {port_of(own)} of every "
+            "interface, and whoever reaches it can run code. Close that port with a firewall."
+        )
+        _start_server(cluster, kind, index)
+        return
+    cluster[kind][index] = with_port(host_of(own), 0)
+    before = listener.listening()
+    _start_server(cluster, kind, index)
+    # On a host with no dual-stack sockets there is one for each version of IP.
+    sockets = [listener.Listener(each) for each in sorted(listener.listening() - before)]
+    try:
+        sockets[0].bind(ip, port_of(own))
+    except OSError as error:
+        raise JobError(f"Rank {rank} cannot listen at {own} ({error}). Use another port.") from None
+    _unopened.append(sockets[0])
+
+
+def _start_server(cluster: dict[str, list[str]], kind: str, index: int) -> None:
+    """Do as MultiWorkerMirroredStrategy does, but for its heartbeats, which need an open port."""
+    runtime = context.context()
+    runtime.configure_collective_ops(
+        collective_leader=f"/job:{'chief' if 'chief' in cluster else 'worker'}/replica:0/task:0",
+        device_filters=(f"/job:{kind}/task:{index}",),
+    )
+    server = tf.train.ServerDef(
+        cluster=tf.train.ClusterSpec(cluster).as_cluster_def(),
+        default_session_config=runtime.config,
+        job_name=kind,
+        task_index=index,
+        protocol="grpc",
+    )
+    runtime.enable_collective_ops(server)
+    runtime.ensure_initialized()
 
 
 def all_sum(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
@@ -46,6 +88,8 @@ def all_gather(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
 
 
 def _arguments(value: tf.Tensor, device: str, gathers: bool) -> dict[str, Any]:
+    if _unopened:  # ranks that come first wait for the leader's port
+        _unopened.pop().open()
     # TensorFlow ties an instance's key to one kind of exchange of one shape, so they make the key.
     kind = _DTYPES.index(value.dtype) + len(_DTYPES) * gathers
     number = tf.size(value, tf.int64) * 2 * len(_DTYPES) + kind
@@ -62,7 +106,3 @@ def _arguments(value: tf.Tensor, device: str, gathers: bool) -> dict[str, Any]:
 def broadcast(data: bytes) -> bytes:
     own = np.frombuffer(data + bytes(-len(data) % 8), "int64") * (current_job().rank == 0)
     return all_sum(tf.constant(own), "broadcast", "CPU:0").numpy().tobytes()[: len(data)]
-
-
-def _is_running() -> bool:
-    return context.context().coordination_service is not None

@@ -18,16 +18,22 @@ def check_job(hardware: Hardware, strategy: object = "auto") -> list[Finding]:
     if strategy != "horovod" and (hardware.processes == 1 or not spans_ranks(strategy)):
         return []
     findings = check_horovod(hardware) if strategy in ("auto", "horovod") else []
-    usable = set(hardware.joined) & {strategy if isinstance(strategy, str) else "multi_worker"}
-    if strategy == "auto":
-        usable = set(hardware.joined)
-    if usable:
+    if set(hardware.joined) & _ways_to_run(hardware, strategy):
         return findings + list(_gpus_by_rank(hardware))
     if findings and horovod_obstacle(hardware):
         findings = [replace(finding, severity="error") for finding in findings]
         if strategy == "horovod":
             return findings
     return findings + list(_unjoined(hardware, strategy))
+
+
+def _ways_to_run(hardware: Hardware, strategy: object) -> set[str]:
+    """Return the members of `Hardware.joined` of which this `strategy=` needs one."""
+    if strategy == "auto":  # on TensorFlow the mesh takes only some models
+        return {"mesh"} if hardware.tpu else {"horovod", "multi_worker"}
+    if strategy == "sharded":
+        return {"mesh"}
+    return {strategy if isinstance(strategy, str) else "multi_worker"}
 
 
 def check_horovod(hardware: Hardware) -> list[Finding]:
@@ -77,9 +83,6 @@ def _unjoined(hardware: Hardware, strategy: object) -> Iterator[Finding]:
         yield Finding("setup-too-late", "error", cause, f"{RESTART} `tfdist.setup()`.")
     elif strategy == "horovod" or hardware.processes == 1:
         return  # the choice of the strategy says what is missing
-    elif hardware.unjoined == "declined":
-        cause = f"{started}, but TFDIST_HOROVOD_ONLY keeps multi_worker from joining them."
-        yield Finding("cannot-run", "error", cause, "Run `unset TFDIST_HOROVOD_ONLY`.")
     elif hardware.unjoined == "alone":
         cause = f"{started}, but MPI sees only this one."
         fix = (
