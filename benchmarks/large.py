@@ -47,7 +47,7 @@ def _peak_on_jax(fit: Callable[[], Any], model: Any) -> int:
     """The compiler's figure for one device."""
     from unittest import mock
 
-    from tfdist.engines.jax import steps
+    from tfdist.engines.mesh import steps
 
     with mock.patch.object(steps, "peak_bytes", wraps=steps.peak_bytes) as asked:
         fit()

@@ -102,6 +102,10 @@ class Hardware:
     # The strategies by which this process has reached the job's others, and its host's share.
     joined: tuple[str, ...] = ()
     processes_here: int = 1
+    # The cores that the launcher has bound this rank to, if they are fewer than its share.
+    binding: int | None = None
+    # How many of this host's GPUs the job may use.
+    visible_gpus: int | None = None
     # What kept it from "multi_worker": "late", "alone" in MPI's world, "declined" by
     # TFDIST_HOROVOD_ONLY, or else what importing mpi4py said.
     unjoined: str | None = None

@@ -18,7 +18,7 @@ from tests import rehearsal
 from tests.parity import models
 from tests.parity.oracle import Batches
 from tests.support import FEATURES, assert_same_logs, assert_same_weights, mlp, regression
-from tfdist.engines.jax.programs import Programs
+from tfdist.engines.mesh.programs import Programs
 
 X, Y = regression(37)
 BATCHES = [(X[i : i + 8], Y[i : i + 8]) for i in range(0, 37, 8)]

@@ -12,13 +12,14 @@ from tfdist.data.batch import Batch
 from tfdist.engines import reuse
 from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
-from tfdist.engines.jax.mesh import Mesh
+from tfdist.engines.jax.equations import compares_with_extreme
 from tfdist.engines.jax.piece_loop import PieceLoop
-from tfdist.engines.jax.programs import Programs, flat_state
 from tfdist.engines.jax.rows import prove_split_rules
-from tfdist.engines.jax.state import Replicated, Sharded, is_split, settle_kin
-from tfdist.engines.jax.steps import JaxStep
+from tfdist.engines.jax.steps import JaxStep, flat_state, pure_step
 from tfdist.engines.jax.survey import Survey, survey_step
+from tfdist.engines.mesh.mesh import Mesh
+from tfdist.engines.mesh.programs import Programs
+from tfdist.engines.mesh.state import Replicated, Sharded, State, is_split, settle_kin
 from tfdist.errors import HardwareError, InputError, act_on, warn
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.calls import has_own_step, jit_obstacle
@@ -58,7 +59,7 @@ class JaxEngine:
         if not isinstance(strategy, str):
             raise InputError(
                 f"strategy is a {type(strategy).__name__}, but Keras is on JAX, where a strategy "
-                'is a name. Pass "auto", "single", "mirrored", "tpu" or "multi_worker".'
+                'is a name. Pass "auto", "single", "mesh", "sharded" or "tpu".'
             )
         if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
             raise HardwareError(
@@ -157,7 +158,7 @@ class JaxEngine:
             reuse.keep(model, mode, key, rules)
         return rules
 
-    def _programs(self, workload: Workload, plan: Plan, state: Replicated | Sharded) -> Programs:
+    def _programs(self, workload: Workload, plan: Plan, state: State) -> Programs:
         model, mode, rows = self._model, workload.mode, plan.micro_batch_size
         key = plan.devices, plan.ranks, plan.strategy == "sharded", rows
         programs: Programs | None = reuse.recall(model, mode, key)
@@ -167,7 +168,9 @@ class JaxEngine:
                 scored = mode != "predict" and scores_by_row(model)
                 pieces = Pieces(rows, self._split_rules(workload), mode == "train", scored)
                 loop = PieceLoop(pieces, mesh, new_spare_seed())
-            programs = Programs(model, mode, mesh, state.slots(flat_state(model, mode)), loop)
+            slots = state.slots(flat_state(model, mode))
+            extremes = compares_with_extreme if mode == "train" else lambda _: False
+            programs = Programs(pure_step(model, mode, loop), mesh, slots, extremes)
             reuse.keep(model, mode, key, programs)
         return programs
 

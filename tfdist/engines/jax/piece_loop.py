@@ -13,8 +13,8 @@ import keras
 
 from tfdist.data.batch import Batch
 from tfdist.engines.jax import float16
-from tfdist.engines.jax.mesh import Mesh
 from tfdist.engines.jax.rows import prove_split_rules
+from tfdist.engines.mesh.mesh import Mesh
 from tfdist.errors import InputError
 from tfdist.model import internals
 from tfdist.model.forward import Forward, PureModel

@@ -1,30 +1,63 @@
-"""Running a block on JAX, where a step takes the model's state and returns the next."""
+"""The step of a model on Keras's JAX backend, which takes the state and returns the next."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
-import numpy as np
 
-from tfdist.data.batch import Block
+from tfdist.data.batch import Batch, Block
 from tfdist.data.limits import Limit
-from tfdist.engines.base import Step
-from tfdist.engines.exchange import time_exchange
-from tfdist.engines.interrupts import uninterrupted
-from tfdist.engines.jax.programs import Programs, flat_state, stateless_step
-from tfdist.engines.jax.state import Replicated, Sharded
-from tfdist.errors import InputError, OutOfMemory
+from tfdist.engines.jax.piece_loop import PieceLoop
+from tfdist.engines.mesh.programs import Programs, PureStep
+from tfdist.engines.mesh.state import State
+from tfdist.engines.mesh.steps import MeshStep
+from tfdist.errors import InputError
 from tfdist.model.calls import Mode, same_objects
 from tfdist.planning.plan import Plan
 
-# A device's memory is counted with a margin, so a step that needs a little more may still run.
-_MAY_FIT = 1.1
+
+def state_variables(model: keras.Model, mode: Mode) -> list[list[keras.Variable]]:
+    """In the groups that Keras's step for this mode takes."""
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    if mode == "train":
+        groups.append(model.optimizer.variables if model.optimizer else [])
+    return groups if mode == "predict" else [*groups, model.metrics_variables]
 
 
-class JaxStep(Step):
+def flat_state(model: keras.Model, mode: Mode) -> list[keras.Variable]:
+    return [variable for group in state_variables(model, mode) for variable in group]
+
+
+def stateless_step(
+    model: keras.Model, mode: Mode, values: list[Any], batch: Batch
+) -> tuple[list[Any], Any]:
+    """The state's next values, flat as `values` are, and the logs or predictions."""
+    given = iter(values)
+    state = tuple([next(given) for _ in group] for group in state_variables(model, mode))
+    data = keras.utils.pack_x_y_sample_weight(*batch)
+    result, after = getattr(model, f"{mode}_step")(state, data)
+    updated = jax.tree.leaves((state[0], after) if mode == "predict" else after)
+    return [jnp.asarray(new, old.dtype) for new, old in zip(updated, values, strict=True)], result
+
+
+def pure_step(model: keras.Model, mode: Mode, pieces: PieceLoop | None) -> PureStep:
+    """Return the step for `Programs` to compile. It does not keep the model alive."""
+    model_ref: Callable[[], keras.Model] = weakref.ref(model)
+
+    def step(values: list[Any], batch: Batch) -> tuple[list[Any], Any]:
+        with pieces.tracing(model_ref(), batch) if pieces else nullcontext():
+            return stateless_step(model_ref(), mode, values, batch)
+
+    return step
+
+
+class JaxStep(MeshStep):
     """With no `programs` it runs eagerly."""
 
     def __init__(
@@ -32,29 +65,18 @@ class JaxStep(Step):
         model: keras.Model,
         mode: Mode,
         plan: Plan,
-        state: Replicated | Sharded,
+        state: State,
         programs: Programs | None,
         loops: bool,
         limits: Sequence[Limit],
         device_memory: int | None,
     ) -> None:
-        self.plan, self.loops, self.limits = plan, loops, limits
-        self._model, self._mode, self._state, self._programs = model, mode, state, programs
-        self._variables = flat_state(model, mode)
-        self._device_memory = device_memory
-        self._vetted: set[int] = set()
+        variables = flat_state(model, mode)
+        # Across ranks it is costly to fetch a weight that only training changes.
+        constant = [] if mode == "train" else model.trainable_variables
+        super().__init__(plan, variables, constant, state, programs, device_memory)
+        self._model, self._mode, self.loops, self.limits = model, mode, loops, limits
         self._trainable = model.trainable_variables
-        self._values: list[Any] | None = None
-        self.compilations = 0 if programs is None else len(programs)
-        self.wants = "whole" if programs is None else "even share"
-
-    def exchange_seconds(self, values: int) -> float:
-        if self._programs is None or self.plan.replicas == 1:
-            return 0.0
-        route = self.plan.devices, self.plan.ranks
-        once = time_exchange(route, values, self._programs.mesh.summing)
-        # Gathering the weights for a pass costs half a sum, as does scattering the gradients.
-        return once * 1.5 if self.plan.strategy == "sharded" else once
 
     def reset_metrics(self) -> None:
         self._model.reset_metrics()
@@ -62,38 +84,10 @@ class JaxStep(Step):
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
         if self._values is None:
             self._require_same_trainable()
-            self._values = self._state.take(self._variables)
-        if self._programs is None:
-            table = block.table
-            self._values, result = stateless_step(self._model, self._mode, self._values, table)
-            return stop, jax.device_get(result)
-        bounds = np.array([start, stop, halt_on_nan], "int32")
-        try:
-            program = self._programs.find(self._values, block, bounds)
-            self.compilations = len(self._programs)
-            self._vet(program)
-            with uninterrupted():  # the values are donated, so their successors must not get lost
-                self._values, *results = program(self._values, block.table, block.order, bounds)
-            result, reached = jax.device_get(results)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise OutOfMemory(unharmed=_are_whole(self._values)) from error
-        return stop if reached is None else int(reached), result
-
-    def release(self, together: bool = True) -> None:
-        with uninterrupted():
-            if self._values is not None and (together or not self.plan.link):
-                self._state.give_back(self._variables, self._values, self._mode == "train")
-            self._values = None
-
-    def _vet(self, program: Any) -> None:
-        """Asks the compiler first, because a step that fails may take the donated state along."""
-        if id(program) not in self._vetted:
-            self._vetted.add(id(program))
-            use, room = program.memory_analysis(), self._device_memory
-            if room and use and peak_bytes(use) > room:
-                raise OutOfMemory(unharmed=True, worth_trying=peak_bytes(use) <= room * _MAY_FIT)
+        if self._programs is not None:
+            return super().run(block, start, stop, halt_on_nan)
+        self._values, result = stateless_step(self._model, self._mode, self._taken(), block.table)
+        return stop, jax.device_get(result)
 
     def _require_same_trainable(self) -> None:
         """Keras's steps take the variables by position, with the trainable ones first."""
@@ -102,17 +96,3 @@ class JaxStep(Step):
                 "A layer's `trainable` was changed during training, which JAX cannot follow. "
                 "Call `model.compile` after the change, or make it between two calls of `fit`."
             )
-
-
-def peak_bytes(use: Any) -> int:
-    """On one device, from a compiled program's `memory_analysis`."""
-    fresh_outputs = use.output_size_in_bytes - use.alias_size_in_bytes
-    return int(use.argument_size_in_bytes + use.temp_size_in_bytes + fresh_outputs)
-
-
-def _are_whole(values: Any) -> bool:
-    try:
-        jax.block_until_ready(values)
-    except RuntimeError:  # they were donated, or are the results of the failed step
-        return False
-    return True

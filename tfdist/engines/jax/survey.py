@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 from tfdist.data.batch import Batch
 from tfdist.data.limits import Limit
 from tfdist.engines.jax.equations import CARRIERS, all_equations
-from tfdist.engines.jax.programs import flat_state, stateless_step
+from tfdist.engines.jax.steps import flat_state, stateless_step
 from tfdist.errors import CheckError, Finding
 from tfdist.model.calls import Mode, build_optimizer, call_model, has_own_step
 from tfdist.model.outputs import checked_loss

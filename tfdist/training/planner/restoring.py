@@ -56,7 +56,7 @@ def _host_copy(variable: keras.Variable) -> Any:
     if variable.stored is None and not variable.repeatable:
         variable.compute()  # which draws it once, and stores it
     if keras.backend.backend() == "jax":
-        from tfdist.engines.jax.state import is_split
+        from tfdist.engines.mesh.state import is_split
 
         return variable.numpy() if is_split(variable) else None
     return None

@@ -7,12 +7,10 @@ from typing import Any
 
 import jax
 
-from tfdist.engines.jax.equations import compares_with_extreme
 
-
-def cpu_options(jaxpr: Any, trains: bool, sharded: bool) -> dict[str, Any]:
+def cpu_options(trains_through_extreme: bool, sharded: bool) -> dict[str, Any]:
     options, passes_off = {}, []
-    if trains and compares_with_extreme(jaxpr):
+    if trains_through_extreme:
         # XLA fuses a value's arithmetic into each of its readers, and may round each copy
         # differently. The gradient of a max then finds no element that equals the max, and is lost.
         passes_off.append("fusion")

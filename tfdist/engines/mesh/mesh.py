@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,15 +40,25 @@ class Slot(NamedTuple):
 
 
 class Mesh:
-    """`across_ranks` makes it one device of each process, of which `names` holds this one's."""
+    """`names` holds this process's devices, and `across_ranks` adds as many of each other's.
 
-    def __init__(self, names: Sequence[str], across_ranks: bool = False) -> None:
-        devices = [jax_devices.devices_by_name()[name] for name in names]
-        self.across_ranks, self._home = across_ranks, devices[0]
+    Arrays are made, and programs traced and run, under `dtypes`, which may allow 64 bits.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        across_ranks: bool = False,
+        dtypes: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        devices = self._own = [jax_devices.devices_by_name()[name] for name in names]
+        self.across_ranks, self.dtypes, self.platform = across_ranks, dtypes, devices[0].platform
         if across_ranks:
-            devices = [jax.local_devices(rank)[0] for rank in range(jax.process_count())]
+            ranks = range(jax.process_count())
+            devices = [each for rank in ranks for each in jax.local_devices(rank)[: len(names)]]
         self.size = len(devices)
         self._mesh = jax.sharding.Mesh(np.array(devices), _AXES)
+        self._by_rank = jax.sharding.Mesh(np.reshape(devices, (-1, len(names))), ("ranks", "own"))
         self.everywhere = self._by_rows(None) if self.size > 1 else SingleDeviceSharding(devices[0])
 
     def place(self, arrays: Any, row_axis: int | None = None) -> Any:
@@ -55,8 +66,7 @@ class Mesh:
 
         def place(array: Any) -> Any:
             if isinstance(array, Share):
-                join = partial(jax.make_array_from_process_local_data, self._by_rows(row_axis))
-                return jax.tree.map(join, array.own)
+                return jax.tree.map(partial(self._join, row_axis or 0), array.own)
             if hasattr(array, "toarray"):  # a batch of a SciPy matrix
                 array = array.toarray()
             has_rows = row_axis is not None and array.ndim > row_axis
@@ -66,13 +76,16 @@ class Mesh:
                 return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
             return jax.device_put(array, sharding)
 
-        return jax.tree.map(place, arrays, is_leaf=lambda node: isinstance(node, Share))
+        with self.dtypes():
+            return jax.tree.map(place, arrays, is_leaf=lambda node: isinstance(node, Share))
 
-    def replicate(self, value: Any) -> Any:
-        if not self.across_ranks:
-            return jax.device_put(value, self.everywhere)
-        own = [jax.device_put(value, self._home)]
-        return jax.make_array_from_single_device_arrays(value.shape, self.everywhere, own)
+    def replicate(self, values: list[Any]) -> list[Any]:
+        with self.dtypes():
+            if not self.across_ranks:
+                return list(jax.device_put(values, self.everywhere))
+            copies = zip(*(jax.device_put(values, device) for device in self._own), strict=True)
+            join = jax.make_array_from_single_device_arrays
+            return [join(own[0].shape, self.everywhere, list(own)) for own in copies]
 
     def whole(self, shape: tuple[int, ...]) -> Slot:
         return Slot(shape, shape, self.everywhere)
@@ -84,13 +97,12 @@ class Mesh:
         held[axis] *= self.size
         return Slot(shape, tuple(held), self._by_rows(axis))
 
-    def split(self, batch: Any) -> Any:
+    def split(self, batch: Any, row_axis: int = 0) -> Any:
         """While tracing: spread the rows. XLA pads an uneven batch, and keeps that out of sums."""
 
         def split(array: Any) -> Any:
-            return (
-                jax.lax.with_sharding_constraint(array, self._by_rows(0)) if array.ndim else array
-            )
+            rows = self._by_rows(row_axis)
+            return jax.lax.with_sharding_constraint(array, rows) if array.ndim else array
 
         return jax.tree.map(split, batch) if self.size > 1 else batch
 
@@ -99,6 +111,13 @@ class Mesh:
         parts = self.place(np.zeros((self.size, size), "float32"), 0)
         total = jax.jit(lambda parts: parts.sum(0), out_shardings=self.everywhere)
         return lambda: total(parts).block_until_ready()
+
+    def _join(self, row_axis: int, own: Any) -> Any:
+        """Make one array of every rank's rows. If a rank's do not divide, its devices hold all."""
+        sharding = self._by_rows(row_axis)
+        if own.shape[row_axis] % len(self._own):
+            sharding = NamedSharding(self._by_rank, PartitionSpec(*[None] * row_axis, "ranks"))
+        return jax.make_array_from_process_local_data(sharding, own)
 
     def _by_rows(self, axis: int | None) -> NamedSharding:
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, *_AXES)

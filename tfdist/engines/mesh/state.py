@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import keras
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from tfdist.engines.jax.mesh import Mesh, Slot, is_on_our_mesh
+from tfdist.engines.mesh.mesh import Mesh, Slot, is_on_our_mesh
 from tfdist.model import internals
 from tfdist.model.lazy import fill, is_lazy, stow
 from tfdist.model.state import state_of
@@ -44,6 +44,23 @@ def settle_kin(model: keras.Model, splitting: bool) -> None:
                     _to_host(variable)
 
 
+class State(Protocol):
+    """A way to hold variables on a mesh."""
+
+    def settle(self, model: keras.Model) -> None:
+        """Lay the model out for a call, whatever an earlier call has left."""
+
+    def slots(self, variables: Sequence[Any]) -> list[Slot]: ...
+
+    def take(self, variables: Sequence[Any]) -> list[Any]:
+        """The values, which the caller may donate. It must then `give_back` their successors."""
+
+    def give_back(
+        self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
+    ) -> None:
+        """`unchanged` has ids of variables. Across ranks, all must call it."""
+
+
 class Replicated:
     """Variables' values on every device of a mesh, for as long as one call lasts.
 
@@ -64,7 +81,6 @@ class Replicated:
         return [self._mesh.whole(variable.shape) for variable in variables]
 
     def take(self, variables: Sequence[keras.Variable]) -> list[Any]:
-        """The values, which the caller may donate. It must then `give_back` their successors."""
         taken, seen = [], set()
         for variable in variables:
             if is_split(variable):
@@ -72,9 +88,9 @@ class Replicated:
             value = variable.value
             _, copies = self._copies.pop(id(value), (None, None))
             if id(value) in seen:  # as after EMA: one buffer cannot be donated twice
-                copies = self._mesh.replicate(value.copy())
+                (copies,) = self._mesh.replicate([value.copy()])
             elif copies is None:
-                copies = self._mesh.replicate(value)
+                (copies,) = self._mesh.replicate([value])
             seen.add(id(value))
             taken.append(copies)
         # Copies of a value that a callback has since replaced are of no more use.
@@ -82,7 +98,7 @@ class Replicated:
         return taken
 
     def give_back(
-        self, variables: Sequence[keras.Variable], values: Sequence[Any], trained: bool
+        self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
         for variable, copies in zip(variables, values, strict=True):
             variable.assign(copies.addressable_data(0) if self._mesh.size > 1 else copies)
@@ -131,15 +147,14 @@ class Sharded:
         return taken
 
     def give_back(
-        self, variables: Sequence[keras.Variable], values: Sequence[Any], trained: bool
+        self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
-        """Across ranks, all must call it."""
         for variable, value in zip(variables, values, strict=True):
             if self._stays_local(variable):
-                self._unsplit.give_back([variable], [value], trained)
+                self._unsplit.give_back([variable], [value], unchanged)
             elif not self._mesh.across_ranks:
                 self._keep(variable, value)
-            elif trained or not variable.trainable:
+            elif id(variable) not in unchanged:
                 stow(variable, self._slot(variable).trim(process_allgather(value, tiled=True)))
 
     def _slot(self, variable: keras.Variable) -> Slot:

@@ -1,66 +1,38 @@
-"""Compiling a model's own stateless step: alone, or as the body of a loop over a block."""
+"""Compiling a pure step for a mesh: alone, or as the body of a loop over a block."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import keras
 
 from tfdist.data.batch import Batch, Block
-from tfdist.engines.jax.cpu_options import cpu_options
-from tfdist.engines.jax.mesh import Mesh, Slot
-from tfdist.engines.jax.piece_loop import PieceLoop
-from tfdist.model.calls import Mode
+from tfdist.engines.mesh.cpu_options import cpu_options
+from tfdist.engines.mesh.mesh import Mesh, Slot
 
-
-def state_variables(model: keras.Model, mode: Mode) -> list[list[keras.Variable]]:
-    """In the groups that Keras's step for this mode takes."""
-    groups = [model.trainable_variables, model.non_trainable_variables]
-    if mode == "train":
-        groups.append(model.optimizer.variables if model.optimizer else [])
-    return groups if mode == "predict" else [*groups, model.metrics_variables]
-
-
-def flat_state(model: keras.Model, mode: Mode) -> list[keras.Variable]:
-    return [variable for group in state_variables(model, mode) for variable in group]
-
-
-def stateless_step(
-    model: keras.Model, mode: Mode, values: list[Any], batch: Batch
-) -> tuple[list[Any], Any]:
-    """The state's next values, flat as `values` are, and the logs or predictions."""
-    given = iter(values)
-    state = tuple([next(given) for _ in group] for group in state_variables(model, mode))
-    data = keras.utils.pack_x_y_sample_weight(*batch)
-    result, after = getattr(model, f"{mode}_step")(state, data)
-    updated = jax.tree.leaves((state[0], after) if mode == "predict" else after)
-    return [jnp.asarray(new, old.dtype) for new, old in zip(updated, values, strict=True)], result
+# From the state's values and a batch to the next values, and the logs or predictions.
+PureStep = Callable[[list[Any], Batch], tuple[list[Any], Any]]
 
 
 class Programs:
-    """A step's executables. They outlive a call, so they must not keep the model alive."""
+    """A step's executables. They outlive a call, so `pure_step` must not keep the model alive.
+
+    `trains_through_extreme` tells from a jaxpr whether a gradient may pass through a max or min.
+    """
 
     def __init__(
         self,
-        model: keras.Model,
-        mode: Mode,
+        pure_step: PureStep,
         mesh: Mesh,
         slots: list[Slot],
-        pieces: PieceLoop | None,
+        trains_through_extreme: Callable[[Any], bool],
     ) -> None:
-        model_ref: Callable[[], keras.Model] = weakref.ref(model)
-
         # Jitted by itself, so that one trace serves the loop, its first logs and a lone batch.
         @jax.jit
         def step(held: list[Any], batch: Batch) -> Any:
-            values, batch = list(map(Slot.trim, slots, held)), mesh.split(batch)
-            with pieces.tracing(model_ref(), batch) if pieces else nullcontext():
-                values, result = stateless_step(model_ref(), mode, values, batch)
+            values, result = pure_step(list(map(Slot.trim, slots, held)), mesh.split(batch))
             return list(map(Slot.pad, slots, values)), result
 
         def lone(values: list[Any], batch: Batch, *_: Any) -> Any:
@@ -73,10 +45,8 @@ class Programs:
         state = [slot.sharding for slot in slots]
         options: Any = {"donate_argnums": 0, "out_shardings": (state, results, results)}
         self._lone, self._loop = jax.jit(lone, **options), jax.jit(loop, **options)
-        self.mesh = mesh
+        self.mesh, self._trains_through_extreme = mesh, trains_through_extreme
         self._compiled: dict[Any, Any] = {}
-        platform = next(iter(mesh.everywhere.device_set)).platform
-        self._on_cpu, self._trains = platform == "cpu", mode == "train"
         self._sharded = not all(sharding.is_fully_replicated for sharding in state)
 
     def __len__(self) -> int:
@@ -87,11 +57,17 @@ class Programs:
         arrays, nesting = jax.tree.flatten((block.table, block.order))
         layout = (nesting, *((array.shape, array.dtype, array.sharding) for array in arrays))
         if layout not in self._compiled:
-            function = self._lone if block.order is None else self._loop
-            traced = function.trace(values, block.table, block.order, bounds)
-            options = cpu_options(traced.jaxpr, self._trains, self._sharded) if self._on_cpu else {}
-            self._compiled[layout] = traced.lower().compile(options or None)
+            with self.mesh.dtypes():
+                traced, options = self.trace(values, block, bounds), {}
+                if self.mesh.platform == "cpu":
+                    options = cpu_options(self._trains_through_extreme(traced.jaxpr), self._sharded)
+                self._compiled[layout] = traced.lower().compile(options or None)
         return self._compiled[layout]
+
+    def trace(self, values: list[Any], block: Block, bounds: Any) -> Any:
+        """Trace the program that `find` compiles. Shapes may stand for the arrays."""
+        function = self._lone if block.order is None else self._loop
+        return function.trace(values, block.table, block.order, bounds)
 
 
 def _loop(step: Any, values: list[Any], table: Batch, order: Any, bounds: Any) -> Any:
