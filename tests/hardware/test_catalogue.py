@@ -37,10 +37,28 @@ def test_a_machine_is_found_by_its_name_or_as_so_many_devices():
     catalogue = load_catalogue()
     named, counted = catalogue.find(" Kaggle-T4x2"), catalogue.find("3 x t4")
     assert (named.count, counted.count, counted.device) == (2, 3, named.device)
-    assert catalogue.device_called("Tesla T4") == named.device
-    assert catalogue.device_called("Quadro T400") is None
     with pytest.raises(tfdist.TfdistError, match='Did you mean "kaggle-p100"'):
         catalogue.find("kagle-p100")
+
+
+@pytest.mark.parametrize(
+    ("product", "entry"),
+    [
+        ("Tesla T4", "T4"),
+        ("Tesla P100-PCIE-16GB", "P100"),
+        ("Tesla V100-SXM2-16GB", "V100"),
+        ("NVIDIA A100-SXM4-40GB", "A100"),
+        ("NVIDIA A100-SXM4-80GB", "A100-80GB"),
+        ("NVIDIA A100 80GB PCIe", "A100-80GB"),
+        ("NVIDIA GeForce RTX 4090", "RTX4090"),
+        ("NVIDIA H100 80GB HBM3", None),
+        ("NVIDIA RTX A1000", None),
+        ("Quadro T400", None),
+    ],
+)
+def test_a_gpu_is_found_by_its_drivers_name(own, product, entry):
+    catalogue = own(OWN)
+    assert catalogue.device_called(product) == catalogue.devices.get(entry)
 
 
 def test_users_add_machines_and_replace_ours(own):

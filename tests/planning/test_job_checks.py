@@ -65,6 +65,41 @@ def test_an_unusable_horovod_is_an_error_only_where_nothing_else_can_run(horovod
     assert "install-horovod" in check_job(hardware)[0].fix
 
 
+@pytest.mark.parametrize("strategy", ["mesh", "sharded"])
+def test_a_mesh_needs_only_its_own_cluster(strategy):
+    late = replace(JOB, joined=("mesh",), unjoined="late", horovod=None)
+    assert codes(late, strategy) == []
+    assert codes(late) == [("setup-too-late", "error")]
+
+
+def test_auto_avoids_a_horovod_that_copies_through_the_host():
+    without_nccl = replace(JOB, horovod=replace(GOOD, nccl=False))
+    assert choose_strategy(without_nccl, "auto").strategy == "multi_worker"
+    assert choose_strategy(replace(without_nccl, accelerators=()), "auto").strategy == "horovod"
+
+
+def test_advice_counts_only_the_gpus_that_the_job_can_see():
+    assert codes(replace(JOB, processes_here=2, visible_gpus=2)) == []
+    (finding,) = check_job(replace(JOB, visible_gpus=2))
+    assert "NCCL refuses" in str(finding) and "Start 2 ranks" in finding.fix
+
+
+def test_a_mesh_uses_all_of_a_ranks_gpus():
+    two_each = replace(JOB, accelerators=("GPU:0", "GPU:1"), processes_here=2)
+    two_each = replace(two_each, joined=(*JOB.joined, "mesh"))
+    assert codes(two_each, "mesh") == []
+    assert codes(two_each) == [("gpus-and-ranks", "warning")]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fix"),
+    [("Open MPI", "--bind-to none"), ("Slurm", "--cpus-per-task"), ("TF_CONFIG", "taskset")],
+)
+def test_a_bound_rank_is_told_its_launchers_fix(launcher, fix):
+    (finding,) = check_job(replace(JOB, launcher=launcher, binding=1))
+    assert (finding.code, finding.severity) == ("rank-bound", "warning") and fix in finding.fix
+
+
 def test_what_wastes_gpus_is_warned_of():
     assert codes(replace(JOB, horovod=replace(GOOD, nccl=False))) == [
         ("horovod-no-nccl", "warning")

@@ -24,6 +24,7 @@ from tfdist.hardware import launcher
 from tfdist.hardware.backend import loaded_backend
 from tfdist.hardware.description import Hardware
 from tfdist.hardware.detect import describe_machine, detect_hardware, devices_module
+from tfdist.hardware.gpus import visible_gpus
 from tfdist.planning.job_checks import horovod_obstacle
 
 _WORKER_MODULES = {"tensorflow": "tf_workers", "jax": "jax_workers"}
@@ -101,10 +102,20 @@ def _join(backend: str, job: launcher.Job) -> Membership:
         return Membership(facts=facts)
     if all(team.gather("looking for JAX", _can_start_mesh(machine))):
         joined.append("mesh")
-    hosts = team.gather("naming its host", socket.gethostname())
-    facts |= {"joined": tuple(joined), "processes_here": hosts.count(hosts[job.rank])}
+    facts |= {"joined": tuple(joined), **_share_of_host(job, team)}
     team.start(bulk)
     return Membership(team, facts)
+
+
+def _share_of_host(job: launcher.Job, team: Team) -> dict[str, Any]:
+    own = socket.gethostname()
+    ranks = team.gather("naming its host", (own, visible_gpus(os.environ)))
+    here = [gpus for host, gpus in ranks if host == own]
+    return {
+        "processes_here": len(here),
+        "visible_gpus": len(set().union(*here)) or None,
+        "binding": launcher.narrow_binding(job, len(here)),
+    }
 
 
 def _framework(machine: Hardware) -> str | None:

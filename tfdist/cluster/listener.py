@@ -47,12 +47,14 @@ class Listener:
         self._socket = socket.socket(fileno=os.dup(descriptor))
         # The server gives up for good if `accept` fails, so meanwhile it gets a socket to accept
         # from that nobody can reach.
-        with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
-            with socket.socket(socket.AF_UNIX) as idle:
-                idle.bind(f"{folder}/idle")
-                idle.listen()
-                idle.setblocking(False)
-                os.dup2(idle.fileno(), descriptor, inheritable=False)
+        with (
+            tempfile.TemporaryDirectory(dir="/tmp") as folder,  # a socket's path must be short
+            socket.socket(socket.AF_UNIX) as idle,
+        ):
+            idle.bind(f"{folder}/idle")
+            idle.listen()
+            idle.setblocking(False)
+            os.dup2(idle.fileno(), descriptor, inheritable=False)
         self._socket.shutdown(socket.SHUT_RD)
 
     def bind(self, ip: str, port: int) -> None:

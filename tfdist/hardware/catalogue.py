@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import MISSING, dataclass, fields
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -74,9 +75,12 @@ class Catalogue:
         return machine
 
     def device_called(self, product: str) -> Device | None:
-        """By the name that a driver gives it, such as "Tesla P100-PCIE-16GB"."""
-        words = re.split(r"[ -]", product.casefold())
-        return next((d for name, d in self.devices.items() if name.casefold() in words), None)
+        """Return the entry whose name says most of a driver's, such as "NVIDIA A100-SXM4-80GB"."""
+        words = _words(product)
+        # An entry may write "RTX 4090" as one word.
+        phrases = {"".join(words[i:j]) for i, j in combinations(range(len(words) + 1), 2)}
+        matches = [name for name in self.devices if phrases.issuperset(_words(name))]
+        return self.devices[max(matches, key=len)] if matches else None
 
 
 def load_catalogue() -> Catalogue:
@@ -101,6 +105,10 @@ def load_catalogue() -> Catalogue:
             )
         machines[name] = machine
     return Catalogue(devices, machines)
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[\s_-]+", name.casefold())
 
 
 def _counted(name: str, parts: str, devices: dict[str, Device]) -> Machine | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,33 @@ def find_gpus(root: Path) -> tuple[Gpu, ...]:
         return tuple(_describe(handle) for handle in handles if handle is not None)
     finally:
         pynvml.nvmlShutdown()
+
+
+def visible_gpus(environ: Mapping[str, str]) -> list[str]:
+    """Return the UUIDs of the GPUs that CUDA_VISIBLE_DEVICES leaves to this process.
+
+    Their numbers would not do: under Slurm each rank may know its own GPU as number 0.
+    """
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        indices = range(_ask(pynvml.nvmlDeviceGetCount) or 0)
+        handles = {str(i): _ask(pynvml.nvmlDeviceGetHandleByIndex, i) for i in indices}
+        uuids = {i: _ask(pynvml.nvmlDeviceGetUUID, h) or i for i, h in handles.items() if h}
+    finally:
+        pynvml.nvmlShutdown()
+    visible = []
+    for entry in map(str.strip, environ.get("CUDA_VISIBLE_DEVICES", ",".join(uuids)).split(",")):
+        named = [uuid for uuid in uuids.values() if entry[:4] == "GPU-" and uuid.startswith(entry)]
+        if entry in uuids or len(named) == 1:
+            visible.append(uuids.get(entry) or named[0])
+        elif entry.startswith("MIG-"):  # a part of a card
+            visible.append(entry)
+        else:
+            break  # as CUDA does
+    return visible
 
 
 def _describe(handle: Any) -> Gpu:

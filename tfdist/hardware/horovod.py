@@ -8,10 +8,15 @@ import re
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from tfdist.hardware.description import Horovod
+from tfdist.hardware.description import Hardware, Horovod
 
 # MPIs that share a library's name share its binary interface, as Intel's and MPICH do.
 _MPIS = {"libmpi.so.40": "Open MPI", "libmpi.so.12": "MPICH", "libmpich.so.12": "MPICH"}
+
+
+def horovod_reaches_devices(hardware: Hardware) -> bool:
+    """Whether Horovod sums tensors where they are. Without NCCL, a GPU's go through the host."""
+    return hardware.horovod is not None and (hardware.reached != "GPU" or hardware.horovod.nccl)
 
 
 @functools.cache

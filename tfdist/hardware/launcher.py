@@ -6,12 +6,17 @@ import json
 import os
 import re
 import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from tfdist.errors import HardwareError
 
 # Set to "1", it has Open MPI give up the core while it waits.
 MPI_YIELDS = "OMPI_MCA_mpi_yield_when_idle"
+# Enough for the step, the input and the collectives' thread to run side by side.
+_CORES_FOR_A_RANK = 3
 
 
 class _Variables(NamedTuple):
@@ -47,11 +52,30 @@ def current_job() -> Job:
     found = [name for name, each in _LAUNCHERS.items() if environ.keys() >= {each.rank, each.size}]
     if found[:1] == ["MPICH"] and "Slurm" in found and "MPI_LOCALRANKID" not in environ:
         found = ["Slurm"]  # `srun --mpi=pmi2` sets MPICH's variables, whichever MPI it starts
-    for launcher in found:
-        names = _LAUNCHERS[launcher]
-        return Job(int(environ[names.rank]), int(environ[names.size]), launcher)
+    job = Job()
+    if found and not (found[0] == "Slurm" and _is_in_slurm_shell()):
+        names = _LAUNCHERS[found[0]]
+        job = Job(int(environ[names.rank]), int(environ[names.size]), found[0])
+    if job.size > 1 and job.launcher != "Slurm":
+        return job
+    # srun, or mpirun with one process, is also how the processes of a TF_CONFIG get started.
     addresses, rank = tf_config()
-    return Job(rank, len(addresses), "TF_CONFIG") if addresses else Job()
+    if len(addresses) > 1 or (addresses and job.launcher is None):
+        return Job(rank, len(addresses), "TF_CONFIG")
+    return job
+
+
+def _is_in_slurm_shell() -> bool:
+    """Whether this process was started by hand from `srun --pty bash`, whose other tasks idle."""
+    environ = os.environ
+    task = environ.get("SLURM_TASK_PID", "")
+    if "SLURM_PTY_PORT" not in environ or environ["SLURM_PROCID"] != "0":
+        return False
+    # A job that is launched from that shell inherits its variable, but has no terminal.
+    try:
+        return task != str(os.getpid()) and "/pts/" in os.readlink(f"/proc/{task}/fd/0")
+    except OSError:
+        return True
 
 
 def local_rank(job: Job) -> int:
@@ -69,6 +93,24 @@ def local_size(job: Job) -> int:
         return int(count[0]) if count else 1
     hosts = [host_of(address) for address in tf_config()[0]]
     return hosts.count(hosts[job.rank]) if hosts else 1
+
+
+def narrow_binding(job: Job, ranks_here: int) -> int | None:
+    """Return how many cores this rank is bound to, if they are fewer than its share."""
+    if sys.platform != "linux":
+        return None
+    bound, present = len(os.sched_getaffinity(0)), os.cpu_count() or 1
+
+    def count_allowed() -> int:  # on a thread of its own, since a binding belongs to a thread
+        with suppress(OSError):
+            os.sched_setaffinity(0, range(present))
+        return len(os.sched_getaffinity(0))
+
+    with ThreadPoolExecutor(1) as thread:
+        share = thread.submit(count_allowed).result() // ranks_here
+    if job.launcher == "Slurm":  # which by default allows a job only one core for each task
+        share = max(share, min(_CORES_FOR_A_RANK, present // ranks_here))
+    return bound if bound < share else None
 
 
 def own_host(job: Job) -> str:

@@ -8,10 +8,16 @@ from dataclasses import replace
 
 from tfdist.errors import RESTART, Finding
 from tfdist.hardware.description import Hardware
+from tfdist.hardware.horovod import horovod_reaches_devices
 from tfdist.planning.strategy import spans_ranks
 
 _REBUILD = "Rebuild it with tfdist's `scripts/install-horovod`"
 _LAUNCHERS = {"Open MPI": "mpirun.openmpi", "MPICH": "mpirun.mpich"}
+_UNBIND = {
+    "Open MPI": "Launch with `mpirun --bind-to none`.",
+    "MPICH": "Launch with `mpirun -bind-to none`.",
+    "Slurm": "Ask for more cores with `--cpus-per-task`, and pass it to `srun` too.",
+}
 
 
 def check_job(hardware: Hardware, strategy: object = "auto") -> list[Finding]:
@@ -19,7 +25,7 @@ def check_job(hardware: Hardware, strategy: object = "auto") -> list[Finding]:
         return []
     findings = check_horovod(hardware) if strategy in ("auto", "horovod") else []
     if set(hardware.joined) & _ways_to_run(hardware, strategy):
-        return findings + list(_gpus_by_rank(hardware))
+        return [*findings, *_gpus_by_rank(hardware, strategy), *_binding(hardware)]
     if findings and horovod_obstacle(hardware):
         findings = [replace(finding, severity="error") for finding in findings]
         if strategy == "horovod":
@@ -31,7 +37,7 @@ def _ways_to_run(hardware: Hardware, strategy: object) -> set[str]:
     """Return the members of `Hardware.joined` of which this `strategy=` needs one."""
     if strategy == "auto":  # on TensorFlow the mesh takes only some models
         return {"mesh"} if hardware.tpu else {"horovod", "multi_worker"}
-    if strategy == "sharded":
+    if strategy in ("sharded", "tpu"):
         return {"mesh"}
     return {strategy if isinstance(strategy, str) else "multi_worker"}
 
@@ -42,9 +48,12 @@ def check_horovod(hardware: Hardware) -> list[Finding]:
         return []
     if obstacle := horovod_obstacle(hardware):
         return [obstacle]
-    if hardware.reached == "GPU" and not hardware.horovod.nccl:
-        cause = "Horovod was built without NCCL, so gradients travel through the host's memory."
-        fix = f'{_REBUILD} beside a GPU, or pass strategy="multi_worker".'
+    if not horovod_reaches_devices(hardware):
+        cause = (
+            "Horovod was built without NCCL, so it copies gradients through the host's memory, "
+            'and strategy="auto" prefers multi_worker.'
+        )
+        fix = f"{_REBUILD} beside a GPU, or run `pip uninstall horovod`."
         return [Finding("horovod-no-nccl", "warning", cause, fix)]
     return []
 
@@ -101,13 +110,24 @@ def _unjoined(hardware: Hardware, strategy: object) -> Iterator[Finding]:
         yield Finding("no-mpi4py", "error", cause, f"{fix} {apart}")
 
 
-def _gpus_by_rank(hardware: Hardware) -> Iterator[Finding]:
-    gpus, ranks = len(hardware.gpus), hardware.processes_here
-    if hardware.reached == "GPU" and gpus and gpus != ranks:
+def _gpus_by_rank(hardware: Hardware, strategy: object) -> Iterator[Finding]:
+    gpus, ranks = hardware.visible_gpus or len(hardware.gpus), hardware.processes_here
+    each = len(hardware.accelerators) if strategy in ("mesh", "sharded") else 1
+    if hardware.reached == "GPU" and gpus and gpus != ranks * each:
         effect = "some stay idle" if gpus > ranks else "ranks share one, which NCCL refuses"
-        cause = f"A rank uses one GPU. This host has {gpus} for {ranks} ranks, so {effect}."
-        fix = f"Start {gpus} ranks on this host."
+        cause = f"On this host the job has {gpus} GPUs for {ranks} ranks, so {effect}."
+        fix = f"Start {gpus} ranks on this host, one for each GPU."
         yield Finding("gpus-and-ranks", "warning", cause, fix)
+
+
+def _binding(hardware: Hardware) -> Iterator[Finding]:
+    if count := hardware.binding:
+        cause = (
+            f"This rank is bound to {count} of its host's cores, which is less than its share, so "
+            "its step, its input and its collectives take turns."
+        )
+        fix = _UNBIND.get(str(hardware.launcher), "Start it with no binding, such as `taskset`'s.")
+        yield Finding("rank-bound", "warning", cause, fix)
 
 
 def _release(version: str) -> list[str]:
