@@ -37,13 +37,14 @@ def measure_memory(backend: str, name: str, strategy: str) -> tuple[float, float
         model = (_mlp if name == "MLP" else planned_models.transformer)(**_MODELS[name])
     data = planned_models.data_for(model, 16)
     fit = partial(tfdist.fit, model, *data, verbose=0, strategy=strategy)
-    peak = (_peak_on_jax if backend == "jax" else _peak_on_tensorflow)(fit, model)
+    on_mesh = backend == "jax" or strategy == "sharded"
+    peak = (_peak_on_mesh if on_mesh else _peak_on_tensorflow)(fit, model)
     share = fullest_share(model)
     state = max(state_by_device(model).values()) / share
     return share, peak / state, round(state)
 
 
-def _peak_on_jax(fit: Callable[[], Any], model: Any) -> int:
+def _peak_on_mesh(fit: Callable[[], Any], model: Any) -> int:
     """The compiler's figure for one device."""
     from unittest import mock
 

@@ -12,7 +12,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 import tfdist
 
 BACKEND = os.environ.get("KERAS_BACKEND") or "tensorflow"
-tfdist.setup(cpu_devices=8 if BACKEND == "jax" else 3, backend=BACKEND)
+# Only the mesh's engines can take another count.
+DEVICES = os.environ.get("TEST_DEVICES") or (8 if BACKEND == "jax" else 3)
+tfdist.setup(cpu_devices=int(DEVICES), backend=BACKEND)
 
 import keras  # noqa: E402
 import pytest  # noqa: E402

@@ -7,6 +7,7 @@ from dataclasses import replace
 import keras
 
 from tests.support import mirrored
+from tfdist.hardware.description import Builds, Tpu
 
 _INSTANCE_KEYS = itertools.count(1)
 
@@ -24,6 +25,15 @@ def jax_tpu(patch):
 
     cores = {n.replace("CPU", "TPU"): d for n, d in jax_devices.devices_by_name().items()}
     patch.setattr(jax_devices, "devices_by_name", lambda: cores)
+    if keras.backend.backend() == "tensorflow":  # as tensorflow-cpu, which sees no accelerator
+        from tfdist.hardware import tf_devices
+
+        def probe(machine, probe=tf_devices.probe):
+            builds = Builds((("jax", "0.7.2"), ("libtpu", "0.0.23")), ("tensorflow-cpu",))
+            return probe(replace(machine, tpu=Tpu("v5e", len(cores)), builds=builds))
+
+        patch.setattr(tf_devices, "_configured_cpu_devices", lambda: 0)
+        patch.setattr(tf_devices, "probe", probe)
     return "tpu"
 
 
@@ -31,7 +41,8 @@ def show_tpu_to_tensorflow(patch, cores):
     from tfdist.hardware import tf_devices
 
     probe, names = tf_devices.probe, tuple(f"TPU:{core}" for core in range(cores))
-    patch.setattr(tf_devices, "probe", lambda machine: replace(probe(machine), accelerators=names))
+    held = {"accelerators": names, "mesh_obstacle": "TPU taken"}
+    patch.setattr(tf_devices, "probe", lambda machine: replace(probe(machine), **held))
 
 
 def tensorflow_tpu(patch, cores):

@@ -13,6 +13,7 @@ from keras import layers
 
 FEATURES = 5
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+DEVICES = int(os.environ.get("TEST_DEVICES") or (3 if ON_TENSORFLOW else 8))
 
 
 def mirrored(devices):

@@ -7,16 +7,20 @@ import pytest
 import tfdist
 from tests import rehearsal
 from tests.parity.oracle import Engine
-from tests.support import ON_TENSORFLOW, mirrored
+from tests.support import DEVICES, ON_TENSORFLOW, mirrored
 from tfdist.planning import tuning
 
+ON_ALL_RANKS = tfdist.size() * DEVICES
 # Each takes pytest's monkeypatch.
 ENGINES = {
     "single": lambda _: Engine("single", 1),
     "mirrored-2": lambda _: Engine(mirrored(2), 2),
     "mirrored-3": lambda _: Engine("mirrored", 3),
     "tpu-3": lambda patch: Engine(rehearsal.tensorflow_tpu(patch, 3), 3, False, always_xla=True),
-    "sharded-3": lambda _: Engine("sharded", 3),
+    "mesh": lambda _: Engine("mesh", DEVICES, always_xla=True),
+    "mesh-tpu": lambda patch: Engine(rehearsal.jax_tpu(patch), DEVICES, always_xla=True),
+    "sharded": lambda _: Engine("sharded", DEVICES, always_xla=True),
+    "pieces-mesh": lambda patch: ENGINES["mesh"](patch)._replace(micro_batch_size=2),
     "pipeline-3": lambda _: Engine("pipeline", 3),
     "pieces": lambda _: Engine("single", 1, micro_batch_size=3),
     "pieces-2": lambda _: Engine(mirrored(2), 2, micro_batch_size=3),
@@ -24,7 +28,8 @@ ENGINES = {
     # Under mpirun, where every rank runs the suite; see scripts/test-ranks.
     "horovod": lambda _: Engine("horovod", tfdist.size()),
     "multi_worker": lambda _: Engine("multi_worker", tfdist.size(), holds_text=ON_TENSORFLOW),
-    "sharded-ranks": lambda _: Engine("sharded", tfdist.size(), holds_text=ON_TENSORFLOW),
+    "sharded-ranks": lambda _: Engine("sharded", ON_ALL_RANKS, ON_TENSORFLOW, ON_TENSORFLOW),
+    "mesh-ranks": lambda _: Engine("mesh", ON_ALL_RANKS, ON_TENSORFLOW, ON_TENSORFLOW),
     "pieces-ranks": lambda _: Engine("auto", tfdist.size(), ON_TENSORFLOW, micro_batch_size=2),
     "jax-single": lambda _: Engine("single", 1, holds_text=False),
     "jax-mirrored-3": lambda patch: Engine(rehearsal.jax_mirrored(patch, 3), 3, holds_text=False),

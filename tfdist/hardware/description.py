@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+MeshObstacle = Literal["no JAX", "no CUDA", "no XLA", "GPU memory taken", "TPU taken"]
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,8 @@ class Hardware:
     failure: str | None = None
     # The user's own setting that keeps the backend on the CPU.
     hidden_by: str | None = None
+    # On TensorFlow, what keeps a mesh from `accelerators`. With none, JAX is what reaches a TPU.
+    mesh_obstacle: MeshObstacle | None = None
 
     cpus: int = 1
     gpus: tuple[Gpu, ...] = ()
@@ -124,7 +129,7 @@ class Hardware:
 
     @property
     def first_device(self) -> str:
-        """Where a model lives and one device trains it. TensorFlow needs a strategy for a TPU."""
+        """Where a model lives and one device trains it. On TensorFlow that is never a TPU."""
         on_host = not self.accelerators or (self.backend, self.reached) == ("tensorflow", "TPU")
         return "CPU:0" if on_host else self.accelerators[0]
 

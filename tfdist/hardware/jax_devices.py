@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from tfdist.errors import too_late_for_cpu_devices
+from tfdist.errors import HardwareError, too_late_for_cpu_devices
 from tfdist.hardware.description import Hardware, is_cpu
+from tfdist.hardware.gpu_shares import own_gpus
+from tfdist.hardware.launcher import current_job, local_size
 from tfdist.hardware.memory import USABLE_SHARE
 
 
@@ -33,7 +36,25 @@ def pin_gpu(local_rank: int, gpus: int) -> None:
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         gpus = len(visible.split(","))
     if gpus > 1:
-        jax.config.update("jax_cuda_visible_devices", str(local_rank % gpus))
+        own = own_gpus(local_rank, local_size(current_job()), gpus)
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
+
+
+def start_beside_tensorflow(
+    hardware: Hardware, gpus: Sequence[int], join_ranks: Callable[[], None] | None
+) -> None:
+    """Start JAX on the devices that TensorFlow uses. `gpus` are their numbers in CUDA's order."""
+    configure(len(hardware.accelerators) if hardware.reached == "CPU" else None)
+    if gpus:
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
+    if join_ranks:
+        join_ranks()
+    wanted, found = hardware.accelerators or (hardware.first_device,), tuple(devices_by_name())
+    if not set(wanted) <= set(found):
+        raise HardwareError(
+            f"A mesh needs JAX on TensorFlow's devices, {', '.join(wanted)}, but JAX has "
+            f"{', '.join(found)}. `tfdist doctor --backend jax` shows what JAX reaches."
+        )
 
 
 def probe(hardware: Hardware) -> Hardware:
@@ -41,7 +62,8 @@ def probe(hardware: Hardware) -> Hardware:
         names = tuple(devices_by_name())
         _run_xla()
     except RuntimeError as error:
-        return replace(hardware, xla_linked=False, failure=" ".join(str(error).split()))
+        linked = hardware.backend != "jax" and hardware.xla_linked
+        return replace(hardware, xla_linked=linked, failure=" ".join(str(error).split()))
     rehearsal = len(names) > 1 or jax.config.values["jax_num_cpu_devices"] > 0
     if rehearsal or not is_cpu(names[0]):
         return replace(hardware, accelerators=names, device_memory=_least_memory())

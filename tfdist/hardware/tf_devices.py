@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from tfdist.errors import too_late_for_cpu_devices
-from tfdist.hardware.description import Gpu, Hardware
+from tfdist.hardware.description import Gpu, Hardware, MeshObstacle
+from tfdist.hardware.gpu_shares import own_gpus
+from tfdist.hardware.launcher import current_job, local_size
 from tfdist.hardware.memory import USABLE_SHARE
 from tfdist.hardware.tpu import core_memory
 
@@ -19,13 +24,18 @@ def configure(cpu_devices: int | None) -> None:
         _turn_on_memory_growth()
     else:
         _split_cpu(cpu_devices)
+    if importlib.util.find_spec("jax"):
+        # If JAX has started or is broken, only a mesh is lost, and that says so itself.
+        with suppress(Exception):
+            importlib.import_module("tfdist.hardware.jax_devices").configure(cpu_devices)
 
 
 def pin_gpu(local_rank: int, gpus: int) -> None:
     """Raises RuntimeError if TensorFlow has started with several."""
     visible = tf.config.get_visible_devices("GPU")
     if len(visible) > 1:
-        tf.config.set_visible_devices(visible[local_rank % len(visible)], "GPU")
+        own = own_gpus(local_rank, local_size(current_job()), len(visible))
+        tf.config.set_visible_devices([visible[index] for index in own], "GPU")
 
 
 def probe(hardware: Hardware) -> Hardware:
@@ -38,13 +48,39 @@ def probe(hardware: Hardware) -> Hardware:
         hardware = replace(hardware, device_memory=_least_gpu_memory(hardware.gpus))
     elif hardware.reached == "TPU" and hardware.tpu:
         hardware = replace(hardware, device_memory=core_memory(hardware.tpu))
-    return replace(hardware, xla_linked=_xla_is_linked(hardware.first_device))
+    hardware = replace(hardware, xla_linked=_xla_is_linked(hardware.first_device))
+    hardware = replace(hardware, mesh_obstacle=_mesh_obstacle(hardware))
+    has_chips = hardware.tpu and hardware.tpu.chips and not hardware.tpu.holder
+    if (
+        has_chips
+        and not (devices or hardware.mesh_obstacle)
+        and hardware.builds.can_reach("jax", "TPU")
+    ):
+        from tfdist.hardware import jax_devices
+
+        return jax_devices.probe(hardware)
+    return hardware
 
 
 def short_name(device: str) -> str:
     """The kind and index alone, as in "GPU:0", of a full TensorFlow device name."""
     spec = tf.DeviceSpec.from_string(device)
     return f"{spec.device_type}:{spec.device_index or 0}"
+
+
+def _mesh_obstacle(hardware: Hardware) -> MeshObstacle | None:
+    """Judge without starting JAX, which takes memory on each GPU and must first join the ranks."""
+    if hardware.reached == "TPU":
+        return "TPU taken"
+    if "jax" not in hardware.builds.backends:
+        return "no JAX"
+    if hardware.reached != "GPU":
+        return None if hardware.xla_linked else "no XLA"
+    if not hardware.builds.can_reach("jax", "GPU"):
+        return "no CUDA"
+    grows = map(tf.config.experimental.get_memory_growth, tf.config.get_visible_devices("GPU"))
+    shares = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true" or all(grows)
+    return None if shares else "GPU memory taken"
 
 
 def _least_gpu_memory(gpus: tuple[Gpu, ...]) -> int | None:

@@ -132,25 +132,6 @@ def slots_of(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Var
     return [slots[id(variable)] for variable in optimizer.variables if id(variable) in slots]
 
 
-def accumulated_gradients(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return list(getattr(optimizer, "_accumulated_gradients", ()))
-
-
-def averages_hidden(optimizer: keras.Optimizer, hidden: Sequence[keras.Variable]) -> Any:
-    """While tracing: EMA passes over the weights whose averages are among these."""
-    name, ids = "_model_variables_moving_average", set(map(id, hidden))
-    shown = [None if id(average) in ids else average for average in getattr(optimizer, name, ())]
-
-    def overwrite(weights: Sequence[Any]) -> None:  # Keras's own takes no None on TensorFlow
-        for weight, average in zip(weights, shown, strict=True):
-            if average is not None:
-                weight.assign(average)
-
-    return methods_replaced(
-        optimizer, **{name: shown}, _overwrite_model_variables_with_average_value=overwrite
-    )
-
-
 @contextmanager
 def moments_replaced(layers: Sequence[keras.Layer], moments: Callable[..., Any]) -> Iterator[None]:
     """Have BatchNormalization layers call `moments(layer, inputs, mask)` for their statistics."""

@@ -9,6 +9,7 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -36,6 +37,10 @@ def is_lazy(variable: Any) -> bool:
     return isinstance(variable, LazyVariable)
 
 
+def lies_in_parts(variable: Any) -> bool:
+    return is_lazy(variable) and isinstance(variable.stored, Parts)
+
+
 def fill(variable: keras.Variable, value: Any) -> None:
     """Make this backend value, as it is and where it lies, that of a lazy or a plain variable."""
     if is_lazy(variable):
@@ -49,6 +54,20 @@ def stow(variable: keras.Variable, stored: Any) -> None:
     if not is_lazy(variable):
         _make_lazy(variable, None)
     variable.stored = stored
+
+
+@dataclass(frozen=True)
+class Parts:
+    """An array that is split over a mesh, for a variable that cannot hold it itself.
+
+    That is so on TensorFlow, and on JAX where the array is padded. `slot` tells how it is held.
+    """
+
+    array: Any
+    slot: Any
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.slot.trim(np.asarray(self.array))[index]
 
 
 class LazyVariable(_Plain):  # type: ignore[misc, valid-type]

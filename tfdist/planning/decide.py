@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tfdist.hardware.description import Hardware
+from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.planning.facts import Facts, Request
-from tfdist.planning.gain import reason_for_one_gpu
+from tfdist.planning.gain import MOST_OF_THE_WORK, reason_for_one_gpu
 from tfdist.planning.memory import Footprint, Layout, usual_micro_batch
-from tfdist.planning.plan import Forecast, Plan, Topology
+from tfdist.planning.plan import POOLED, Forecast, Plan, Topology
 from tfdist.planning.reasons import Listing, Reason, Why
 from tfdist.planning.sizing import Sizing, size
 from tfdist.planning.spent import Spent
-from tfdist.planning.strategy import choose_strategy, on_one_device, pooled
+from tfdist.planning.strategy import choose_strategy, instead, strategy_obstacle
 from tfdist.planning.tuning import choose_xla
 
 
@@ -22,17 +22,25 @@ def decide(hardware: Hardware, facts: Facts, request: Request) -> Plan:
 
     If the step fits in no way, the plan is the way that comes nearest, and its `fits` is False.
     """
-    sizing = _sized(hardware, facts, request)
-    topology = sizing.topology if sizing else first_topology(hardware, facts, request)
+    first, sizing = first_topology(hardware, facts, request), _sized(hardware, facts, request)
+    topology = sizing.topology if sizing else first
+    if _suits_mesh(facts, request, topology) and not strategy_obstacle(hardware, "mesh"):
+        assert facts.split
+        reason = Why.XLA_SPLITS_MORE(facts.split.share)
+        topology = instead(topology, hardware, "mesh", reason)
     topology = _narrowed(hardware, facts, request, topology)
     micro_batch_size, piece_reason = _micro_batch(facts, request, topology, sizing)
     xla, xla_reason = choose_xla(hardware, facts, request, topology, bool(micro_batch_size))
 
-    is_split = topology.replicas > 1 or micro_batch_size
+    is_split = (topology.replicas > 1 and not topology.on_mesh) or micro_batch_size
     analysis = facts.split if is_split and topology.backend == "tensorflow" else None
     reasons = [*_whole_batch_reasons(facts, topology), piece_reason]
     if analysis and analysis.unproven:
         reasons.append(Why.RUNS_WHOLE(analysis.share, Listing(analysis.unproven)))
+    if hardware.mesh_obstacle in ("no JAX", "no CUDA") and _suits_mesh(facts, request, first):
+        reasons.append(Why.JAX_WOULD_SPLIT('"jax[cuda12]"' if hardware.reached == "GPU" else "jax"))
+    if topology.bridged and facts.traits.host_layers:
+        reasons.append(Why.ON_HOST(Listing(facts.traits.host_layers)))
     if sizing and facts.profile_obstacle:
         reasons.append(Why.NOT_ESTIMATED(facts.profile_obstacle))
     return Plan(
@@ -70,19 +78,27 @@ def needs_split(hardware: Hardware, facts: Facts, request: Request) -> bool:
     if facts.split or facts.traits.eager:
         return False
     plan = decide(hardware, facts, request)
-    return bool(plan.micro_batch_size) or (plan.backend == "tensorflow" and plan.replicas > 1)
+    return bool(plan.micro_batch_size) or (plan.replicas > 1 and not plan.on_mesh)
 
 
 def first_topology(hardware: Hardware, facts: Facts, request: Request) -> Topology:
     """The topology that `decide` starts from, before memory and work are weighed."""
     topology, traits = request.keep or choose_strategy(hardware, request.strategy), facts.traits
-    if traits.eager and topology.backend == "jax":  # TensorFlow can still split the weights
+    if traits.eager and topology.on_mesh:
         return _for_eager_step(hardware, topology, traits.eager)
     # Gathering a split model only to score it could cost more memory than there is.
     if traits.split_by and facts.mode != "train" and request.leaves_choice:
-        several = topology.replicas > 1
-        return pooled(topology, traits.split_by, Why.SPLIT_ALREADY()) if several else topology
+        is_possible = topology.replicas > 1 and not strategy_obstacle(hardware, traits.split_by)
+        if is_possible and traits.split_by in splits_allowed(facts, request):
+            return instead(topology, hardware, traits.split_by, Why.SPLIT_ALREADY())
     return topology
+
+
+def splits_allowed(facts: Facts, request: Request) -> tuple[str, ...]:
+    """Return the strategies by which `decide` may split the model, the preferred one first."""
+    if not request.leaves_choice:
+        return ()
+    return ("pipeline",) if facts.xla_refused or facts.traits.eager else POOLED
 
 
 def footprint_for(facts: Facts, request: Request) -> Footprint:
@@ -100,7 +116,20 @@ def _sized(hardware: Hardware, facts: Facts, request: Request) -> Sizing | None:
     if _clearly_fits(hardware, facts):
         return None
     footprint, topology = footprint_for(facts, request), first_topology(hardware, facts, request)
-    return size(footprint, topology, hardware, facts.rows, request.leaves_choice)
+    return size(footprint, topology, hardware, facts.rows, splits_allowed(facts, request))
+
+
+def _suits_mesh(facts: Facts, request: Request, topology: Topology) -> bool:
+    """Whether XLA would split a step, as it is, that replicas would mostly run whole."""
+    traits, split = facts.traits, facts.split
+    if topology.strategy != "mirrored" or topology.on_mesh or not request.leaves_choice:
+        return False
+    if split is None or split.share >= MOST_OF_THE_WORK or request.micro_batch_size:
+        return False
+    # As for one device: XLA is the user's choice beside a GPU, and ours on a CPU.
+    is_harmless = is_cpu(topology.devices[0]) and not (traits.checks_data or facts.half_precision)
+    is_wanted = facts.footprint.jit_compile or is_harmless
+    return is_wanted and not (traits.eager or traits.xla_obstacle or facts.xla_refused)
 
 
 def _narrowed(hardware: Hardware, facts: Facts, request: Request, topology: Topology) -> Topology:
@@ -109,10 +138,10 @@ def _narrowed(hardware: Hardware, facts: Facts, request: Request, topology: Topo
         return _for_eager_step(hardware, topology, facts.traits.eager)
     if not _may_take_one_gpu(hardware, request, topology):
         return topology
-    reason = reason_for_one_gpu(hardware, facts, topology.replicas)
+    reason = reason_for_one_gpu(hardware, facts, topology)
     if reason is None:
         return topology
-    single = on_one_device(topology, hardware, reason)
+    single = instead(topology, hardware, "single", reason)
     needed = Layout(facts.footprint, single).memory(facts.rows).total
     fits = _clearly_fits(hardware, facts) or needed <= (hardware.device_memory or 0)
     return single if fits else topology
@@ -120,14 +149,14 @@ def _narrowed(hardware: Hardware, facts: Facts, request: Request, topology: Topo
 
 def _may_take_one_gpu(hardware: Hardware, request: Request, topology: Topology) -> bool:
     # Logical CPU devices are there to rehearse on, however slow that is.
-    on_gpus = (topology.strategy, hardware.reached) == ("mirrored", "GPU")
+    on_gpus = topology.strategy in ("mirrored", "mesh") and hardware.reached == "GPU"
     return on_gpus and request.leaves_choice and request.micro_batch_size is None
 
 
 def _for_eager_step(hardware: Hardware, topology: Topology, cause: Reason) -> Topology:
-    if topology.strategy == "single" or topology.ranks > 1 or topology.pools_by_weight:
+    if topology.strategy in ("single", "pipeline") or topology.ranks > 1:
         return topology
-    return on_one_device(topology, hardware, Why.NEEDS_ONE_DEVICE(cause))
+    return instead(topology, hardware, "single", Why.NEEDS_ONE_DEVICE(cause))
 
 
 def _whole_batch_reasons(facts: Facts, topology: Topology) -> Iterator[Reason]:
@@ -157,6 +186,8 @@ def _micro_batch_obstacle(facts: Facts, request: Request, topology: Topology) ->
         return facts.traits.eager
     if facts.batch_norm and request.micro_batch_size is None:
         return Why.BATCH_STATISTICS(facts.batch_norm)
+    if topology.bridged and facts.traits.host_layers:
+        return Why.ON_HOST(Listing(facts.traits.host_layers))
     # On TensorFlow, what is not proven runs on the whole batch, between the micro-batches.
     if topology.backend == "jax" and facts.split and facts.split.unproven:
         return Why.MIXES_ROWS(facts.split.unproven[0])
@@ -166,6 +197,6 @@ def _micro_batch_obstacle(facts: Facts, request: Request, topology: Topology) ->
 def _split_share(facts: Facts, topology: Topology) -> float | None:
     if topology.replicas == 1 or facts.traits.eager:
         return 0.0
-    if topology.backend == "jax":  # XLA partitions the whole step
+    if topology.on_mesh:  # XLA partitions the whole step
         return 1.0
     return facts.split.share if facts.split else None

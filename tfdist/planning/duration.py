@@ -86,7 +86,7 @@ def _exchanged(layout: Layout, batch_size: int, pieces: int) -> float:
     others = (topology.replicas - 1) / topology.replicas
     if topology.strategy == "pipeline":
         return 2 * layout.handed_on * batch_size
-    if topology.backend == "jax" and topology.strategy == "sharded":  # gathered for each pass
+    if topology.strategy == "sharded":  # gathered for each pass
         return others * pieces * (2 * weights + gradients)
     # A ring passes all but a device's own part of each value twice.
     return 2 * others * (layout.split.sent_bytes if layout.split else gradients)

@@ -24,6 +24,8 @@ class StepTraits:
     # Whether it has assertions or checks of ranges, which XLA would drop.
     checks_data: bool = False
     draws_random: bool = False
+    # The layers that XLA cannot compile, and that only prepare the batch.
+    host_layers: tuple[str, ...] = ()
     # "sharded" or "pipeline", if an earlier call has left the model's variables split so.
     split_by: str | None = None
 

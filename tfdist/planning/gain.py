@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tfdist.hardware.description import Hardware
 from tfdist.planning.facts import Facts
+from tfdist.planning.plan import Topology
 from tfdist.planning.reasons import Listing, Reason, Why
 from tfdist.planning.splitting import SplitFacts
 
@@ -18,15 +19,16 @@ _SECONDS_AN_EXCHANGE = 1e-4
 MOST_OF_THE_WORK = 0.5
 
 
-def reason_for_one_gpu(hardware: Hardware, facts: Facts, replicas: int) -> Reason | None:
-    """Why one GPU is quicker than `replicas` of them. None if it is not, or if that is unknown."""
+def reason_for_one_gpu(hardware: Hardware, facts: Facts, topology: Topology) -> Reason | None:
+    """Why one GPU is quicker than all of these. None if it is not, or if that is unknown."""
     step = facts.split if hardware.backend == "tensorflow" else _as_partitioned(facts)
     if step is None:
         return None
+    replicas = topology.replicas
     link = _LINK_BYTES_A_SECOND[hardware.gpus[0].link if hardware.gpus else "PCIe"]
     if not _gains(replace(step, share=1), replicas, link):
         return Why.TOO_LITTLE_WORK(step.work / 1e9)
-    if step.share < MOST_OF_THE_WORK and not _gains(step, replicas, link):
+    if step.share < MOST_OF_THE_WORK and not topology.on_mesh and not _gains(step, replicas, link):
         return Why.TOO_LITTLE_SPLIT(step.share, Listing(step.unproven))
     return None
 

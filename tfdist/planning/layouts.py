@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import math
 from collections.abc import Sequence
@@ -36,26 +35,11 @@ def shard_shape(shape: Sequence[int], count: int) -> tuple[int, ...]:
     return tuple(-(-size // count) if axis == split else size for axis, size in enumerate(shape))
 
 
-def owners(sizes: Sequence[int], count: int) -> list[int]:
-    """A device for each whole variable: the largest first, each to the emptiest device."""
-    loads, chosen = [(0, device) for device in range(count)], [0] * len(sizes)
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        load, chosen[index] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[index], chosen[index]))
-    return chosen
+def stages(weights: Sequence[Array], uses: Sequence[Use], count: int) -> list[int]:
+    """Give each weight a pipeline's stage, in the order of first use or else in the model's.
 
-
-def homes(strategy: str, weights: Sequence[Array], uses: Sequence[Use], count: int) -> list[int]:
-    """On TensorFlow, the device of each weight, and so of its gradient and its optimizer state."""
-    if strategy == "pipeline":
-        return _stages(weights, uses, count)
-    trained = iter(owners([weight.bytes for weight in weights if weight.trains], count))
-    frozen = iter(owners([weight.bytes for weight in weights if not weight.trains], count))
-    return [next(trained) if weight.trains else count - 1 - next(frozen) for weight in weights]
-
-
-def _stages(weights: Sequence[Array], uses: Sequence[Use], count: int) -> list[int]:
-    """In the order of first use; with no `uses`, in the model's. A bias stays with its kernel."""
+    A bias stays with its kernel.
+    """
     work = {use.weight: use.flops for use in uses}
     order = [*work, *(index for index in range(len(weights)) if index not in work)]
     groups: list[list[int]] = []
@@ -68,8 +52,8 @@ def _stages(weights: Sequence[Array], uses: Sequence[Use], count: int) -> list[i
     ]
     sizes = [sum(held[index] for index in group) for group in groups]
     costs = [sum(work.get(index, 0) for index in group) for group in groups] if uses else sizes
-    stages = cut(sizes, costs, count) if groups else []
-    found = {index: stage for group, stage in zip(groups, stages, strict=True) for index in group}
+    numbers = cut(sizes, costs, count) if groups else []
+    found = {index: stage for group, stage in zip(groups, numbers, strict=True) for index in group}
     return [found[index] for index in range(len(weights))]
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from tfdist.hardware.description import is_cpu
 from tfdist.planning.dataflow import Profile
-from tfdist.planning.layouts import homes, shard_shape
+from tfdist.planning.layouts import shard_shape, stages
 from tfdist.planning.plan import Memory, Topology
 from tfdist.planning.splitting import SplitFacts
 
 # Cutting a large model takes a second, and each remedy that is tried asks again.
-_homes = functools.lru_cache(maxsize=32)(homes)
+_cut_into_stages = functools.lru_cache(maxsize=32)(stages)
 # With so many micro-batches a stage, a pipeline's devices wait for less than a fifth of the time.
 _PIECES_A_STAGE = 4
 
@@ -82,8 +82,8 @@ class Layout:
 
     @property
     def split(self) -> SplitFacts | None:
-        """The analysis that limits what this layout splits. JAX's compiler needs none."""
-        return self.footprint.split if self.topology.backend == "tensorflow" else None
+        """The analysis that limits what this layout splits. A mesh needs none."""
+        return None if self.topology.on_mesh else self.footprint.split
 
     def own_rows(self, batch_size: int) -> int:
         return self.topology.rows_a_device(batch_size)
@@ -149,20 +149,14 @@ def _lay_out(footprint: Footprint, topology: Topology) -> list[_Share]:
     whole.summed = whole.gradients
     if profile:
         whole.fixed, whole.per_row, _ = profile.activations
-        if (
-            topology.backend == "tensorflow"
-            and topology.strategy != "tpu"
-            and not footprint.jit_compile
-        ):
+        if not (topology.on_mesh or topology.strategy == "tpu" or footprint.jit_compile):
             whole.per_row += profile.unfused_scratch
         elif is_cpu(topology.devices[0]):
             whole.per_row += profile.cpu_scratch
     if topology.strategy == "pipeline":
         return _stages(footprint, count, whole)
-    if topology.strategy == "sharded" and topology.backend == "jax":
-        return _slices(footprint, count, whole)
     if topology.strategy == "sharded":
-        return _owned(footprint, topology, whole)
+        return _slices(footprint, count, whole)
     return [whole]
 
 
@@ -185,33 +179,18 @@ def _slices(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
     return [share]
 
 
-def _owned(footprint: Footprint, topology: Topology, whole: _Share) -> list[_Share]:
-    """TensorFlow's "sharded": a weight's gradient and optimizer state lie with its owner."""
-    shares = _at_home(footprint, _homes("sharded", footprint.weights, (), topology.replicas))
-    largest = max((weight.bytes for weight in footprint.weights if weight.trains), default=0)
-    for share in shares.values():
-        # Each device computes with every weight, and makes a gradient whole before it sends it.
-        share.fixed, share.per_row = whole.fixed + largest, whole.per_row
-        share.summed = whole.gradients
-        if topology.link:
-            share.weights = whole.weights
-        else:
-            share.fixed += whole.weights - share.weights
-    return list(shares.values())
-
-
 def _stages(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
     weights, profile = footprint.weights, footprint.profile
     uses = profile.uses if profile else ()
-    stages = _homes("pipeline", weights, uses, count)
-    shares = _at_home(footprint, stages)
+    homes = _cut_into_stages(weights, uses, count)
+    shares = _at_home(footprint, homes)
     for stage, share in shares.items():
-        own = [use for use in uses if stages[use.weight] == stage]
+        own = [use for use in uses if homes[use.weight] == stage]
         part = sum(use.kept for use in own) / (sum(use.kept for use in uses) or 1)
         share.per_row, share.received = whole.per_row * part, own[0].received if own else 0
         share.fixed = whole.fixed * share.weights / (whole.weights or 1)
         # A tied weight is copied to each stage that reads it, and gets a gradient there too.
-        tied = [weights[i] for i in {i for use in own for i in use.tied if stages[i] != stage}]
+        tied = [weights[i] for i in {i for use in own for i in use.tied if homes[i] != stage}]
         share.fixed += sum(weight.bytes * (1 + weight.trains) for weight in tied)
         share.summed = share.gradients + sum(weight.bytes for weight in tied if weight.trains)
         share.scores = stage == max(shares)

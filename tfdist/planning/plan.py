@@ -50,19 +50,19 @@ class Topology:
     replicas: int
     # Those of this process.
     devices: tuple[str, ...]
-    # What joins the ranks under "sharded": "horovod" or "multi_worker".
-    link: str | None = None
+    # Whether a TensorFlow step is lowered, and runs on JAX's mesh.
+    bridged: bool = False
     strategy_reasons: tuple[Reason, ...] = ()
 
     @property
     def ranks(self) -> int:
         """How many processes work together."""
-        return self.replicas if self.link or self.strategy in ACROSS_RANKS else 1
+        return self.replicas // len(self.devices)
 
     @property
-    def pools_by_weight(self) -> bool:
-        """Whether each weight lies whole on one of this process's devices, as on TensorFlow."""
-        return self.backend == "tensorflow" and self.strategy in POOLED and not self.link
+    def on_mesh(self) -> bool:
+        """Whether XLA's partitioner splits the step."""
+        return self.backend == "jax" or self.bridged
 
     @property
     def reason(self) -> str:
@@ -142,7 +142,10 @@ class Plan(Forecast, Topology):
         first, last = self.devices[0], self.devices[-1]
         devices = ", ".join(self.devices) if len(self.devices) <= 4 else f"{first} to {last}"
         if self.ranks > 1:
-            devices = f"{self.ranks} ranks, one {first.partition(':')[0]} each"
+            count, kind = len(self.devices), first.partition(":")[0]
+            devices = (
+                f"{self.ranks} ranks, {f'{count} {kind}s' if count > 1 else f'one {kind}'} each"
+            )
         return (
             f"tfdist: {self.strategy} on {devices} "
             f"({self.backend}, XLA {'on' if self.xla else 'off'}): {self.reason}"

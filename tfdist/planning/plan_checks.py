@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from tfdist.errors import CheckError, Finding, InputError
 from tfdist.hardware.catalogue import Machine
 from tfdist.hardware.description import Hardware
-from tfdist.planning.decide import first_topology, footprint_for
+from tfdist.planning.decide import first_topology, footprint_for, splits_allowed
 from tfdist.planning.facts import Facts, Request
 from tfdist.planning.gain import MOST_OF_THE_WORK
 from tfdist.planning.plan import Plan
@@ -23,7 +23,9 @@ def refusal_for_size(
     """The error for a step that fits in no way. It may name one of `machines` as a remedy."""
     footprint, topology = footprint_for(facts, request), first_topology(hardware, facts, request)
     return CheckError(
-        too_large(footprint, topology, hardware, facts.rows, request.leaves_choice, machines)
+        too_large(
+            footprint, topology, hardware, facts.rows, splits_allowed(facts, request), machines
+        )
     )
 
 
@@ -40,7 +42,7 @@ def require_stages(facts: Facts, request: Request) -> None:
 def cannot_cut(cause: object) -> InputError:
     return InputError(
         f'strategy="pipeline" cannot cut this model into stages, because {cause}. Pass '
-        'strategy="sharded", which splits the weights of any model.'
+        'strategy="sharded", which splits the weights of any model that XLA compiles.'
     )
 
 
@@ -84,7 +86,7 @@ def _eager_warning(facts: Facts, plan: Plan, offered: int) -> str:
     choice = '; pass strategy="single" to choose this yourself'
     if plan.ranks > 1:
         where, choice = "whole on each rank, at the speed of one", ""
-    elif plan.pools_by_weight:
+    elif plan.strategy == "pipeline":
         where = "on one device at a time, where each weight lies"
     return (
         f"The {facts.mode} step runs {where}, because {facts.traits.eager}. The result is that of "
@@ -109,6 +111,6 @@ def _micro_batch_warnings(
             "If memory is short, lower batch_size."
         )
     if asked and room is not None and facts.generous_bytes > room:
-        sizing = size(footprint_for(facts, request), plan.topology, hardware, facts.rows, False)
+        sizing = size(footprint_for(facts, request), plan.topology, hardware, facts.rows, ())
         if (needed := sizing.layout.memory(facts.rows, asked).total) > room:
             yield micro_batch_too_large(asked, needed, sizing, room)

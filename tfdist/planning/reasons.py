@@ -28,10 +28,13 @@ class Why(Enum):
         "but only {:.0%} of the step's work is proven to split (to use them all, move {} into "
         "the loss, or make it work on each row alone)"
     )
+    XLA_SPLITS_MORE = "and replicas would split only {:.0%} of the work, so XLA splits the step"
 
     # How much of the step is split.
     RUNS_WHOLE = "{:.0%} of the work is split, and these run on the whole batch: {}"
     EACH_RANK_RUNS_ALL = "{}, so each rank runs the whole batch"
+    JAX_WOULD_SPLIT = "after `pip install {}`, XLA would split that work too, on a mesh"
+    ON_HOST = "the host runs {} on each batch"
     DEVICES_TAKE_TURNS = "{}, so the devices take turns"
 
     # How many rows a device works on at once.
@@ -57,6 +60,7 @@ class Why(Enum):
     XLA_NOT_LINKED = "this build of TensorFlow does not link XLA"
     XLA_REFUSED = "XLA failed to compile the step"
     XLA_ON_TPU = "a TPU always uses XLA"
+    XLA_ON_MESH = "a mesh always uses XLA"
     JAX_COMPILES = "JAX compiles the step"
     XLA_CANNOT_SPAN = "one XLA program cannot span devices"
     JIT_COMPILE_ON = "the model has jit_compile on"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from tfdist.errors import Finding
@@ -15,8 +15,6 @@ from tfdist.planning.plan import Topology
 from tfdist.planning.sizing import Sizing, size
 from tfdist.planning.strategy import choose_strategy
 
-# No host has more devices than this, and a pipeline needs them in one process.
-_MOST_ON_A_HOST = 16
 _COUNTS = [2**power for power in range(1, 11)]
 _LIGHTER = "an optimizer with little state, such as Adafactor, or SGD without momentum"
 _LOWER = 'weights in half precision, by `keras.config.set_dtype_policy("bfloat16")`'
@@ -24,7 +22,7 @@ _IN_PIECES = (
     "a micro_batch_size, if BatchNormalization may take its statistics from each micro-batch, "
     "which gives another model"
 )
-_FEWER = "Use shorter rows or a smaller model, or on JAX recompute its blocks with `keras.remat`."
+_FEWER = "Use shorter rows or a smaller model, or recompute its blocks with `keras.remat`."
 # What to tell the user, and the model and the batch size after it.
 _Change = tuple[str, Footprint, int]
 
@@ -34,17 +32,17 @@ def too_large(
     topology: Topology,
     hardware: Hardware,
     batch_size: int,
-    may_split: bool,
+    splits: Collection[str],
     machines: Iterable[Machine],
 ) -> Finding:
     """The refusal of a model for which `size`, given this topology, found no way to fit."""
-    nearest = size(footprint, topology, hardware, batch_size, may_split)
+    nearest = size(footprint, topology, hardware, batch_size, splits)
     cause = (
         f"The model does not fit: at best, {_way(nearest)}, a device needs "
         f"{show_bytes(nearest.memory.total)} ({nearest.memory}) and may use "
         f"{show_bytes(hardware.device_memory or 0)}."
     )
-    fix = what_would_fit(footprint, topology, hardware, batch_size, may_split, machines)
+    fix = what_would_fit(footprint, topology, hardware, batch_size, splits, machines)
     fix += f" To state a device's memory yourself, set {OVERRIDE}."
     return Finding("model-too-large", "error", cause, fix)
 
@@ -54,7 +52,7 @@ def what_would_fit(
     topology: Topology,
     hardware: Hardware,
     batch_size: int,
-    may_split: bool,
+    splits: Collection[str],
     machines: Iterable[Machine],
 ) -> str:
 
@@ -62,19 +60,18 @@ def what_would_fit(
         return [
             name
             for name, changed, rows in tried
-            if _may_fit(changed, hardware)
-            and size(changed, topology, hardware, rows, may_split).fits
+            if _may_fit(changed, hardware) and size(changed, topology, hardware, rows, splits).fits
         ]
 
     changes = fitting(_changes(footprint, batch_size)) or fitting(_both(footprint, batch_size))
-    remedies = [*_other_strategy(footprint, topology, hardware, batch_size, may_split), *changes]
+    remedies = [*_other_strategy(footprint, topology, hardware, batch_size, splits), *changes]
     remedies += _more_devices(footprint, topology, hardware, batch_size)
     backend = topology.backend
     if named := [m.name for m in machines if _fits(footprint, m.hardware(backend), batch_size)]:
         remedies.append(f"the machine {' or '.join(named[:3])}")
     if remedies:
         return f"Each of these would fit: {'; '.join(remedies)}."
-    layout = size(footprint, topology, hardware, batch_size, may_split).layout
+    layout = size(footprint, topology, hardware, batch_size, splits).layout
     row = layout.memory(1).activations
     if row > (hardware.device_memory or 0):
         return f"Activations take {show_bytes(row)} with one row. {_FEWER}"
@@ -128,9 +125,13 @@ def _in_half_precision(footprint: Footprint) -> Footprint:
 
 
 def _other_strategy(
-    footprint: Footprint, topology: Topology, hardware: Hardware, batch_size: int, may_split: bool
+    footprint: Footprint,
+    topology: Topology,
+    hardware: Hardware,
+    batch_size: int,
+    splits: Collection[str],
 ) -> Iterator[str]:
-    if not may_split and len(hardware.accelerators) > 1 and hardware.processes == 1:
+    if not splits and len(hardware.accelerators) > 1 and hardware.processes == 1:
         other = size(footprint, choose_strategy(hardware, "auto"), hardware, batch_size)
         if other.fits:
             yield f'strategy="{other.topology.strategy}"'
@@ -139,19 +140,15 @@ def _other_strategy(
 def _more_devices(
     footprint: Footprint, topology: Topology, hardware: Hardware, batch_size: int
 ) -> Iterator[str]:
-    kind = kind_of(topology.devices[0])
+    """They are the devices of a mesh, so on TensorFlow as many as now may do, with JAX."""
+    kind, lacks_jax = kind_of(topology.devices[0]), hardware.mesh_obstacle is not None
     for count in _COUNTS:
         names = tuple(f"{kind}:{index}" for index in range(count))
-        for backend in dict.fromkeys([topology.backend, "jax"]):
-            more = Hardware(backend, names, device_memory=hardware.device_memory)
-            possible = backend == "jax" or count <= _MOST_ON_A_HOST
-            new = count > topology.replicas or (
-                count == topology.replicas and backend != topology.backend
-            )
-            if possible and new and _fits(footprint, more, batch_size):
-                on = " on JAX" if backend != topology.backend else ""
-                yield f"{count} devices with this much memory each{on}"
-                return
+        more = Hardware(topology.backend, names, device_memory=hardware.device_memory)
+        if count + lacks_jax > topology.replicas and _fits(footprint, more, batch_size):
+            needs = ', with strategy="sharded", which needs JAX' if lacks_jax else ""
+            yield f"{count} devices with this much memory each{needs}"
+            return
 
 
 def _fits(footprint: Footprint, hardware: Hardware, batch_size: int) -> bool:

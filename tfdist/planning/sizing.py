@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from tfdist.hardware.description import Hardware
 from tfdist.planning.memory import Footprint, Layout
 from tfdist.planning.plan import POOLED, Memory, Topology
 from tfdist.planning.reasons import Why
-from tfdist.planning.strategy import pooled, pooling_obstacle
+from tfdist.planning.strategy import instead, strategy_obstacle
 
 _MOST_ROWS = 2**24
 
@@ -34,10 +34,11 @@ def size(
     topology: Topology,
     hardware: Hardware,
     batch_size: int,
-    may_split: bool = True,
+    splits: Collection[str] = POOLED,
 ) -> Sizing:
+    """`splits` names the strategies that may split the model, the preferred one first."""
     misses = []
-    for candidate in _candidates(topology, hardware, may_split):
+    for candidate in _candidates(topology, hardware, splits):
         sizing = _in_pieces(Layout(footprint, candidate), batch_size, hardware.device_memory)
         if sizing.fits:
             return sizing
@@ -51,13 +52,13 @@ def largest_batch(layout: Layout, room: int) -> int:
     return bisect.bisect_right(sizes, room, key=lambda rows: layout.memory(rows).total)
 
 
-def _candidates(topology: Topology, hardware: Hardware, may_split: bool) -> Iterator[Topology]:
+def _candidates(
+    topology: Topology, hardware: Hardware, splits: Collection[str]
+) -> Iterator[Topology]:
     yield topology
-    if not may_split or topology.replicas < 2 or topology.strategy in POOLED:
-        return
-    possible = [each for each in POOLED if not pooling_obstacle(hardware, each)]
-    for strategy in ["sharded"] if topology.ranks > 1 else possible:
-        yield pooled(topology, strategy, Why.TOO_LARGE_FOR_ONE())
+    if topology.replicas > 1 and topology.strategy not in POOLED:
+        for strategy in (each for each in splits if not strategy_obstacle(hardware, each)):
+            yield instead(topology, hardware, strategy, Why.TOO_LARGE_FOR_ONE())
 
 
 def _in_pieces(layout: Layout, batch_size: int, room: int | None) -> Sizing:

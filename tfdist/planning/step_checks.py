@@ -10,7 +10,14 @@ from tfdist.hardware.description import Hardware, kind_of
 from tfdist.planning.machine_checks import reinstall_with_xla
 from tfdist.planning.plan import Topology
 
-OR_TENSORFLOW = f'Or use TensorFlow. {RESTART} `tfdist.setup(backend="tensorflow")`.'
+OR_TENSORFLOW = (
+    f"Or use TensorFlow, whose models tfdist runs on a TPU too. {RESTART} "
+    '`tfdist.setup(backend="tensorflow")`.'
+)
+NO_COMPRESSION = (
+    "On a mesh the compiler exchanges the gradients, in the dtype that it computes them in, so "
+    'compression has no effect. For smaller ones, use "mixed_bfloat16".'
+)
 
 
 @dataclass
@@ -26,6 +33,8 @@ class Demands:
     forced_xla: str | None = None
     # The ops that XLA has no kernel for, by who uses them.
     uncompilable: dict[str, list[str]] = field(default_factory=dict)
+    # Who uses such ops only to prepare the batch, which the host then does for a mesh.
+    on_host: list[str] = field(default_factory=list)
 
 
 def check_step(demands: Demands, topology: Topology, hardware: Hardware) -> list[Finding]:
@@ -33,14 +42,30 @@ def check_step(demands: Demands, topology: Topology, hardware: Hardware) -> list
     if on_jax:
         findings = list(_non_numeric(demands, "JAX", OR_TENSORFLOW))
         return findings + (list(_slow_on_tpu(demands)) if on_tpu else [])
+    elsewhere = 'Or train on the CPU, with strategy="single".'
+    if topology.bridged and on_tpu:
+        return [*_uncompilable(demands, elsewhere), *_slow_on_tpu(demands)]
+    if topology.bridged:  # an eager step falls to one device, with a warning
+        return [
+            mesh_refusal(f"{who} uses {', '.join(ops)}")
+            for who, ops in demands.uncompilable.items()
+        ]
     if on_tpu:
-        elsewhere = 'Or train on the CPU, with strategy="single".'
         findings = list(_non_numeric(demands, "A TPU", elsewhere))
         # Text and ragged tensors bring such ops along, and one fix cures both.
         return (findings or list(_uncompilable(demands, elsewhere))) + list(_slow_on_tpu(demands))
     if demands.forced_xla and not hardware.xla_linked:
         return [forced_xla(demands.forced_xla, hardware)]
     return []
+
+
+def mesh_refusal(cause: str) -> Finding:
+    fix = (
+        "Replace that, or move it into the input pipeline. Or do without XLA, which "
+        'strategy="single" can, and on GPUs "mirrored" and "pipeline".'
+    )
+    message = f"A mesh runs only what XLA compiles, and XLA cannot compile this step: {cause}."
+    return Finding("mesh-uncompilable", "error", message, fix)
 
 
 def forced_xla(culprit: str, hardware: Hardware) -> Finding:

@@ -5,17 +5,28 @@ from __future__ import annotations
 import json
 
 from tfdist.errors import RESTART, HardwareError, InputError, did_you_mean
-from tfdist.hardware.description import Hardware
+from tfdist.hardware.description import Hardware, MeshObstacle
+from tfdist.hardware.horovod import horovod_reaches_devices
 from tfdist.planning.plan import ACROSS_RANKS, POOLED, Topology
 from tfdist.planning.reasons import Reason, Why
 
-_AVAILABLE = ("auto", "single", "mirrored", "tpu", *ACROSS_RANKS, *POOLED)
+_AVAILABLE = ("auto", "single", "mirrored", "tpu", "mesh", *ACROSS_RANKS, *POOLED)
+_MESH_OBSTACLES: dict[MeshObstacle, str] = {
+    "no JAX": 'JAX is not installed. Run `pip install jax`, or beside a GPU `"jax[cuda12]"`.',
+    "no CUDA": 'JAX lacks its CUDA plugin. Run `pip install --upgrade "jax[cuda12]"`.',
+    "no XLA": "this build of TensorFlow does not link XLA for the host. Install `tensorflow-cpu`.",
+    "GPU memory taken": f"TensorFlow has taken the GPUs' memory. {RESTART} `tfdist.setup()`.",
+    "TPU taken": (
+        "TensorFlow holds the TPU. Run `pip uninstall -y tensorflow-tpu && pip install "
+        'tensorflow-cpu "jax[tpu]"`, and restart.'
+    ),
+}
 
 
 def spans_ranks(requested: object) -> bool:
     """Whether, under a launcher, this `strategy=` has the ranks train one model together."""
     if isinstance(requested, str):
-        return requested in ("auto", "sharded", *ACROSS_RANKS)
+        return requested in ("auto", "tpu", "mesh", "sharded", *ACROSS_RANKS)
     # The class behind `tf.distribute.MultiWorkerMirroredStrategy`.
     return any(kind.__name__ == "CollectiveAllReduceStrategy" for kind in type(requested).__mro__)
 
@@ -29,64 +40,65 @@ def choose_strategy(hardware: Hardware, requested: str | Topology) -> Topology:
     if isinstance(requested, Topology):
         return requested
     _require_available(requested)
-    if requested in ACROSS_RANKS or (requested == "auto" and hardware.processes > 1):
-        return _across_ranks(hardware, requested)
-    if requested == "sharded" and hardware.processes > 1:
-        return pooled(_across_ranks(hardware, "auto"), requested, Why.ASKED_FOR(requested))
-    if requested == "auto":
+    if requested != "auto":
+        strategy, reason = requested, Why.ASKED_FOR(requested)
+    elif hardware.processes > 1:
+        strategy, reason = _for_ranks(hardware), Why.LAUNCHED(hardware.launcher, hardware.processes)
+    else:
         several = "mirrored" if len(hardware.accelerators) > 1 else "single"
         strategy = "tpu" if hardware.reached == "TPU" else several
         reason = Why.FOUND(_describe(hardware))
-    else:
-        _require_devices(hardware, requested)
-        strategy, reason = requested, Why.ASKED_FOR(requested)
-    devices = (hardware.first_device,) if strategy == "single" else hardware.accelerators
-    return Topology(
-        strategy=strategy,
-        backend=str(hardware.backend),
-        replicas=len(devices),
-        devices=devices,
-        strategy_reasons=(reason,),
-    )
-
-
-def pooled(topology: Topology, strategy: str, reason: Reason) -> Topology:
-    """The same devices or ranks, with the model split among them."""
-    return Topology(
-        strategy=strategy,
-        backend=topology.backend,
-        replicas=topology.replicas,
-        devices=topology.devices,
-        link=topology.strategy if topology.strategy in ACROSS_RANKS else topology.link,
-        strategy_reasons=(*topology.strategy_reasons, reason),
-    )
-
-
-def on_one_device(topology: Topology, hardware: Hardware, reason: Reason) -> Topology:
-    return Topology(
-        strategy="single",
-        backend=topology.backend,
-        replicas=1,
-        devices=(hardware.first_device,),
-        strategy_reasons=(*topology.strategy_reasons, reason),
-    )
-
-
-def _across_ranks(hardware: Hardware, requested: str) -> Topology:
-    count = hardware.processes
-    strategy = "horovod" if "horovod" in hardware.joined else "multi_worker"
-    reason = Why.LAUNCHED(hardware.launcher, count)
-    if requested != "auto":
-        strategy, reason = requested, Why.ASKED_FOR(requested)
-    if obstacle := _rank_obstacle(hardware, strategy):
+    if obstacle := strategy_obstacle(hardware, strategy):
         raise HardwareError(obstacle)
+    return _topology(hardware, strategy, (reason,))
+
+
+def instead(topology: Topology, hardware: Hardware, strategy: str, reason: Reason) -> Topology:
+    """Return another strategy on this hardware, with one more reason."""
+    return _topology(hardware, strategy, (*topology.strategy_reasons, reason))
+
+
+def strategy_obstacle(hardware: Hardware, strategy: str) -> str | None:
+    """Say why this hardware cannot run a strategy, and what to do, or return None if it can."""
+    if strategy in ACROSS_RANKS:
+        return _rank_obstacle(hardware, strategy)
+    if obstacle := _device_obstacle(hardware, strategy):
+        return obstacle
+    if _is_bridged(hardware, strategy) and hardware.mesh_obstacle:
+        cause = _MESH_OBSTACLES[hardware.mesh_obstacle]
+        return f'strategy="{strategy}" runs on JAX\'s runtime, but {cause}'
+    if hardware.processes > 1 and spans_ranks(strategy):
+        return _rank_obstacle(hardware, "mesh" if _is_meshed(hardware, strategy) else strategy)
+    return None
+
+
+def _topology(hardware: Hardware, strategy: str, reasons: tuple[Reason, ...]) -> Topology:
+    takes_all = hardware.accelerators and strategy not in ("single", *ACROSS_RANKS)
+    devices = hardware.accelerators if takes_all else (hardware.first_device,)
     return Topology(
         strategy=strategy,
         backend=str(hardware.backend),
-        replicas=count,
-        devices=(hardware.first_device,),
-        strategy_reasons=(reason,),
+        replicas=len(devices) * (hardware.processes if spans_ranks(strategy) else 1),
+        devices=devices,
+        bridged=_is_bridged(hardware, strategy),
+        strategy_reasons=reasons,
     )
+
+
+def _is_meshed(hardware: Hardware, strategy: str) -> bool:
+    through_jax = hardware.reached == "TPU" and not hardware.mesh_obstacle
+    return strategy in ("mesh", "sharded") or (through_jax and strategy == "tpu")
+
+
+def _is_bridged(hardware: Hardware, strategy: str) -> bool:
+    return hardware.backend == "tensorflow" and _is_meshed(hardware, strategy)
+
+
+def _for_ranks(hardware: Hardware) -> str:
+    if hardware.reached == "TPU":
+        return "tpu"
+    is_best = horovod_reaches_devices(hardware) or "multi_worker" not in hardware.joined
+    return "horovod" if "horovod" in hardware.joined and is_best else "multi_worker"
 
 
 def _rank_obstacle(hardware: Hardware, strategy: str) -> str | None:
@@ -104,46 +116,37 @@ def _rank_obstacle(hardware: Hardware, strategy: str) -> str | None:
         )
     if strategy in hardware.joined or hardware.processes == 1:
         return None
-    cause = "tfdist does not join TPU hosts" if hardware.tpu else f"{strategy} cannot join them"
+    cause = f"{strategy} cannot join them"
+    if hardware.tpu:
+        cause = 'only JAX, and with it strategy "tpu", joins the hosts of a TPU'
     return (
         f"{hardware.launcher} started {hardware.processes} processes, but {cause}, so each would "
-        'train a model of its own. Use strategy="auto" under mpirun on CPUs or GPUs, run the '
+        'train a model of its own. Use strategy="auto" under mpirun, run the '
         'script with no launcher, or pass strategy="single" if separate models are what you want.'
     )
 
 
-def _require_devices(hardware: Hardware, requested: str) -> None:
-    if requested == "tpu" and hardware.reached != "TPU":
-        raise HardwareError(
-            'strategy="tpu" needs a TPU, and the backend reaches none. Use strategy="auto"; '
+def _device_obstacle(hardware: Hardware, strategy: str) -> str | None:
+    asked, count = f'strategy="{strategy}"', len(hardware.accelerators)
+    rehearse = 'Use strategy="auto", or rehearse on the CPU by calling '
+    rehearse += "`tfdist.setup(cpu_devices=2)` first."
+    if strategy == "tpu" and hardware.reached != "TPU":
+        return (
+            f'{asked} needs a TPU, and the backend reaches none. Use strategy="auto"; '
             "`tfdist doctor` shows what there is."
         )
-    if requested == "mirrored" and hardware.first_device not in hardware.accelerators:
-        raise HardwareError(
-            'strategy="mirrored" needs a GPU, and the backend reaches none. Use strategy="auto", '
-            "or rehearse on the CPU by calling `tfdist.setup(cpu_devices=2)` first."
-        )
-    if requested in POOLED and (obstacle := pooling_obstacle(hardware, requested)):
-        raise HardwareError(obstacle)
-
-
-def pooling_obstacle(hardware: Hardware, strategy: str) -> str | None:
-    """Why the devices of this process cannot run "sharded" or "pipeline"."""
-    asked = f'strategy="{strategy}"'
-    if len(hardware.accelerators) < 2:
-        return (
-            f"{asked} splits a model over several devices, but tfdist found "
-            f'{_describe(hardware)}. Use strategy="auto", or rehearse on the CPU by calling '
-            "`tfdist.setup(cpu_devices=2)` first."
-        )
-    if (hardware.backend, hardware.reached) == ("tensorflow", "TPU"):
-        return (
-            f"TensorFlow cannot run {asked} on a TPU, but JAX can split a model there. {RESTART} "
-            '`tfdist.setup(backend="jax")`, and pass strategy="sharded".'
-        )
-    if strategy == "pipeline" and hardware.backend != "tensorflow":
+    if strategy == "mirrored" and hardware.first_device not in hardware.accelerators:
+        return f"{asked} needs a GPU, and the backend reaches none. {rehearse}"
+    if strategy in POOLED and count < 2 and (strategy == "pipeline" or hardware.processes == 1):
+        found = _describe(hardware)
+        return f"{asked} splits a model over several devices, but tfdist found {found}. {rehearse}"
+    if strategy != "pipeline":
+        return None
+    if hardware.backend != "tensorflow":
         return f'{asked} needs the TensorFlow backend. On JAX, "sharded" splits the weights too.'
-    if strategy == "pipeline" and hardware.processes > 1:
+    if hardware.reached == "TPU":
+        return f'{asked} cannot run on a TPU. There, "sharded" splits the weights.'
+    if hardware.processes > 1:
         return (
             f"{asked} joins the devices of one process, but {hardware.launcher} started "
             f'{hardware.processes}. Run the script with no launcher, or pass strategy="sharded".'

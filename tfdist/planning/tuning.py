@@ -18,6 +18,8 @@ def choose_xla(
     splits_nothing = facts.split is not None and not facts.split.share
     if (topology.backend, topology.strategy) == ("tensorflow", "tpu"):
         return True, Why.XLA_ON_TPU()
+    if topology.bridged and not traits.eager:
+        return True, Why.XLA_ON_MESH()
     if not hardware.xla_linked:
         return False, Why.XLA_NOT_LINKED()
     if obstacle := traits.eager or traits.xla_obstacle:
@@ -26,7 +28,7 @@ def choose_xla(
         return True, Why.JAX_COMPILES()
     if facts.xla_refused:
         return False, Why.XLA_REFUSED()
-    if topology.pools_by_weight and splits_nothing:
+    if topology.strategy == "pipeline" and splits_nothing:
         return False, Why.XLA_CANNOT_SPAN()
     if facts.footprint.jit_compile:
         return True, Why.JIT_COMPILE_ON()

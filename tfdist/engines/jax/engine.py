@@ -31,7 +31,7 @@ from tfdist.planning.facts import StepTraits
 from tfdist.planning.plan import Plan, Topology
 from tfdist.planning.reasons import Reason, Why
 from tfdist.planning.splitting import SplitFacts, Unproven
-from tfdist.planning.step_checks import check_step
+from tfdist.planning.step_checks import NO_COMPRESSION, check_step
 from tfdist.planning.strategy import choose_strategy
 
 # Keras marks these supports_jit=False for TensorFlow's sake. RandomCrop's mark holds on JAX too.
@@ -72,10 +72,7 @@ class JaxEngine:
         self._eager = _reason_to_run_eagerly(model, hardware, self._offered)
         self._holders: dict[tuple[str, ...], _Holders] = {}
         if compression and self._offered.ranks > 1:
-            warn(
-                "On JAX the compiler exchanges the gradients, in the dtype that it computes them "
-                'in, so compression has no effect. For smaller ones, use "mixed_bfloat16".'
-            )
+            warn(NO_COMPRESSION)
 
     def inspect(self, workload: Workload) -> StepTraits:
         demands = evident_demands(self._model, workload.source)
@@ -132,7 +129,8 @@ class JaxEngine:
         devices = topology.devices[:1] if self._eager else topology.devices
         if devices not in self._holders:
             mesh = Mesh(devices, topology.ranks > 1 and not self._eager)
-            self._holders[devices] = _Holders(mesh, Replicated(mesh), Sharded(mesh))
+            sharded = Sharded(mesh, Replicated(mesh))
+            self._holders[devices] = _Holders(mesh, Replicated(mesh), sharded)
         return self._holders[devices]
 
     def _survey(self, workload: Workload) -> Survey:

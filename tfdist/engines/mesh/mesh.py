@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from tfdist.data.batch import Share
+from tfdist.errors import JobError
 from tfdist.hardware import jax_devices
 from tfdist.planning.layouts import shard_axis, shard_shape
 
@@ -56,6 +57,11 @@ class Mesh:
         if across_ranks:
             ranks = range(jax.process_count())
             devices = [each for rank in ranks for each in jax.local_devices(rank)[: len(names)]]
+            if len(counts := {len(jax.local_devices(rank)) for rank in ranks}) > 1:
+                raise JobError(
+                    f"The ranks have {' or '.join(map(str, sorted(counts)))} devices each, and a "
+                    "mesh needs as many on each. Start one rank for each device."
+                )
         self.size = len(devices)
         self._mesh = jax.sharding.Mesh(np.array(devices), _AXES)
         self._by_rank = jax.sharding.Mesh(np.reshape(devices, (-1, len(names))), ("ranks", "own"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
@@ -16,7 +15,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 from tfdist.engines.mesh.mesh import Mesh, Slot, is_on_our_mesh
 from tfdist.model import internals
-from tfdist.model.lazy import fill, is_lazy, stow
+from tfdist.model.lazy import Parts, fill, is_lazy, lies_in_parts, stow
 from tfdist.model.state import state_of
 
 # A smaller weight is created whole and then split, which is quicker than compiling for it.
@@ -26,7 +25,7 @@ _placed_models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 def is_split(variable: keras.Variable) -> bool:
-    return is_on_our_mesh(internals.layout_of(variable)) or _is_padded(variable)
+    return is_on_our_mesh(internals.layout_of(variable)) or lies_in_parts(variable)
 
 
 def settle_kin(model: keras.Model, splitting: bool) -> None:
@@ -39,7 +38,7 @@ def settle_kin(model: keras.Model, splitting: bool) -> None:
     for other in list(_placed_models):
         if other is not model and own.intersection(map(id, other.weights)):
             for variable in state_of(other, "train").values():
-                on_devices = not is_lazy(variable) or _is_padded(variable)
+                on_devices = not is_lazy(variable) or lies_in_parts(variable)
                 if id(variable) not in own and on_devices and is_split(variable) != splitting:
                     _to_host(variable)
 
@@ -112,15 +111,13 @@ class Sharded:
     that, so between runs of steps the variable waits on the host.
     """
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._unsplit = mesh, Replicated(mesh)
+    def __init__(self, mesh: Mesh, unsplit: State) -> None:
+        self._mesh, self._unsplit = mesh, unsplit
         self._splittable: set[int] = set()
 
     def settle(self, model: keras.Model) -> None:
         """All at once, because JAX cannot compute with arrays on different sets of devices."""
-        optimizers = internals.all_optimizers(model)
-        splittable = [*model.weights, *(v for each in optimizers for v in each.variables)]
-        self._splittable = {id(variable) for variable in splittable}
+        self._note_splittable(model)
         state = [] if self._mesh.across_ranks else state_of(model, "train").values()
         for variable in (variable for variable in state if not is_lazy(variable)):
             self._keep(variable, self._placed(variable))
@@ -136,10 +133,11 @@ class Sharded:
                 taken.append(next(unsplit))
                 continue
             if self._mesh.across_ranks and not is_lazy(variable):
-                _to_host(variable)
+                self._keep_on_host(variable)
             value = self._placed(variable)
             if (buffer := value.addressable_data(0).unsafe_buffer_pointer()) in seen:
-                value = value.copy()  # as after EMA: one buffer cannot be donated twice
+                with self._mesh.dtypes():
+                    value = value.copy()  # as after EMA: one buffer cannot be donated twice
             seen.add(buffer)
             if not self._mesh.across_ranks:
                 self._keep(variable, value)
@@ -155,11 +153,19 @@ class Sharded:
             elif not self._mesh.across_ranks:
                 self._keep(variable, value)
             elif id(variable) not in unchanged:
-                stow(variable, self._slot(variable).trim(process_allgather(value, tiled=True)))
+                with self._mesh.dtypes():
+                    whole = process_allgather(value, tiled=True)
+                self._keep_on_host(variable, self._slot(variable).trim(whole))
+
+    def _note_splittable(self, model: keras.Model) -> list[keras.Variable]:
+        optimizers = internals.all_optimizers(model)
+        splittable = [*model.weights, *(v for each in optimizers for v in each.variables)]
+        self._splittable = {id(variable) for variable in splittable}
+        return splittable
 
     def _slot(self, variable: keras.Variable) -> Slot:
         make = self._mesh.in_parts if id(variable) in self._splittable else self._mesh.whole
-        return make(variable.shape)
+        return make(tuple(variable.shape))
 
     def _stays_local(self, variable: keras.Variable) -> bool:
         return self._mesh.across_ranks and self._slot(variable).sharding.is_fully_replicated
@@ -169,45 +175,41 @@ class Sharded:
         padded = slot.held_shape != slot.shape
         # With a layout, what a callback assigns is split at once, and so is a new optimizer.
         internals.set_layout(variable, None if padded else slot.sharding)
-        stow(variable, _Padded(value, slot)) if padded else fill(variable, value)
+        stow(variable, Parts(value, slot)) if padded else fill(variable, value)
+
+    def _keep_on_host(self, variable: keras.Variable, value: np.ndarray | None = None) -> None:
+        _to_host(variable) if value is None else stow(variable, value)
+
+    def _made_in_place(self, variable: keras.Variable, slot: Slot) -> Any:
+        """Return the split array if the devices can make it without the host, or else None."""
+        if not is_lazy(variable):
+            unpadded = slot.held_shape == slot.shape
+            return jax.device_put(variable.value, slot.sharding) if unpadded else None
+        large = math.prod(slot.shape) >= _MADE_IN_PARTS_VALUES
+        if not (variable.stored is None and variable.repeatable and large):
+            return None
+
+        def create() -> Any:
+            return slot.pad(variable.initializer(slot.shape, dtype=variable.dtype))
+
+        return jax.jit(create, out_shardings=slot.sharding)()
 
     def _placed(self, variable: keras.Variable) -> Any:
         slot = self._slot(variable)
-        if _is_padded(variable) and variable.stored.slot == slot:
+        if lies_in_parts(variable) and variable.stored.slot == slot:
             return variable.stored.array
-        if not is_lazy(variable) and slot.held_shape == slot.shape:
-            return jax.device_put(variable.value, slot.sharding)
+        if (made := self._made_in_place(variable, slot)) is not None:
+            return made
         dtype, stored = variable.dtype, getattr(variable, "stored", None)
-        large = math.prod(slot.shape) >= _MADE_IN_PARTS_VALUES
-        if is_lazy(variable) and stored is None and variable.repeatable and large:
-
-            def create() -> Any:
-                return slot.pad(variable.initializer(slot.shape, dtype=dtype))
-
-            return jax.jit(create, out_shardings=slot.sharding)()
-        source = variable.numpy() if stored is None or _is_padded(variable) else stored
+        source = variable.numpy() if stored is None or lies_in_parts(variable) else stored
 
         def part(index: Any) -> np.ndarray:
             real = np.asarray(source[index]).astype(jnp.dtype(dtype))
             lacking = np.subtract(slot.sharding.shard_shape(slot.held_shape), real.shape)
             return np.pad(real, [(0, each) for each in lacking]) if lacking.any() else real
 
-        return jax.make_array_from_callback(slot.held_shape, slot.sharding, part)
-
-
-@dataclass(frozen=True)
-class _Padded:
-    """A split array that is longer than its variable, which therefore cannot hold it itself."""
-
-    array: Any
-    slot: Slot
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self.slot.trim(np.asarray(self.array))[index]
-
-
-def _is_padded(variable: keras.Variable) -> bool:
-    return is_lazy(variable) and isinstance(variable.stored, _Padded)
+        with self._mesh.dtypes():
+            return jax.make_array_from_callback(slot.held_shape, slot.sharding, part)
 
 
 def _to_host(variable: keras.Variable) -> None:

@@ -34,7 +34,7 @@ class MeshStep(Step):
         device_memory: int | None,
     ) -> None:
         self.plan, self._state, self._programs = plan, state, programs
-        self._variables, self._constant = variables, set(map(id, constant))
+        self._variables, self._constant = variables, constant
         self._device_memory = device_memory
         self._vetted: set[int] = set()
         self._values: list[Any] | None = None
@@ -70,7 +70,7 @@ class MeshStep(Step):
         is_out_of_reach = self.plan.ranks > 1 and self.plan.strategy == "sharded" and not together
         with uninterrupted():
             if self._values is not None and not is_out_of_reach:
-                self._state.give_back(self._variables, self._values, self._constant)
+                self._state.give_back(self._variables, self._values, set(map(id, self._constant)))
             self._values = None
 
     def _taken(self) -> list[Any]:

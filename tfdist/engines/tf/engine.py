@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -16,6 +16,7 @@ from tfdist.engines import reuse
 from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
 from tfdist.engines.tf import placement, tpu_system
+from tfdist.engines.tf.bridge.trial import open_bridge
 from tfdist.engines.tf.linkage import jit_findings, turn_jit_off
 from tfdist.engines.tf.programs import (
     Signatures,
@@ -27,7 +28,6 @@ from tfdist.engines.tf.programs import (
 from tfdist.engines.tf.replicas.facts import facts_of
 from tfdist.engines.tf.replicas.launching import Replicas
 from tfdist.engines.tf.replicas.mirrored import Mirrored
-from tfdist.engines.tf.replicas.rank_shards import RankShards
 from tfdist.engines.tf.replicas.ranks import Ranks
 from tfdist.engines.tf.replicas.step import ReplicaStep
 from tfdist.engines.tf.replicas.tpu import Cores
@@ -37,9 +37,8 @@ from tfdist.engines.tf.steps import CompiledStep, EagerStep
 from tfdist.engines.tf.strategies import find_strategy
 from tfdist.engines.tf.survey import Survey, build_in_scope, survey_step
 from tfdist.engines.tf.tensors import to_tensor
-from tfdist.errors import act_on
+from tfdist.errors import act_on, warn
 from tfdist.hardware.description import Hardware, is_cpu
-from tfdist.hardware.launcher import current_job
 from tfdist.model.calls import Mode, build_optimizer, has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
 from tfdist.model.forward import is_seed
@@ -52,8 +51,11 @@ from tfdist.planning.facts import StepTraits
 from tfdist.planning.plan import Plan, Topology
 from tfdist.planning.reasons import Reason, Why
 from tfdist.planning.splitting import SplitFacts
-from tfdist.planning.step_checks import Demands, check_step
+from tfdist.planning.step_checks import NO_COMPRESSION, Demands, check_step
 from tfdist.planning.strategy import choose_strategy
+
+if TYPE_CHECKING:
+    from tfdist.engines.tf.bridge.steps import Bridge
 
 
 def split_facts(
@@ -83,7 +85,10 @@ class TensorFlowEngine:
         self.requested, self._adopted = find_strategy(model, hardware, strategy)
         self._offered = choose_strategy(hardware, self.requested)
         self._compression = compression if self._offered.ranks > 1 else None
-        self._on_tpu = self._offered.strategy == "tpu"
+        if self._compression and self._offered.bridged:
+            warn(NO_COMPRESSION)
+        self._on_tpu = self._offered.strategy == "tpu" and not self._offered.bridged
+        self._bridge: Bridge | None = None
         if self._on_tpu and not self._adopted:  # starting it may fail, and wipes its memory
             tpu_system.local_strategy()
         self._needs_repair = jit_findings(model, hardware)
@@ -94,6 +99,8 @@ class TensorFlowEngine:
             turn_jit_off(self._model)
 
     def place(self, topology: Topology, arrays: Any, row_axis: int | None = None) -> Any:
+        if topology.bridged and not self._eager:
+            return self._bridge_for(topology).place(arrays, row_axis)
         device = self._hardware.first_device
 
         def place(array: Any) -> Any:
@@ -108,6 +115,8 @@ class TensorFlowEngine:
         return tf.nest.map_structure(place, arrays)
 
     def can_hold(self, example: Batch) -> bool:
+        if self._bridge:
+            return not self._bridge.keeps_data_on_host
         # TensorFlow keeps int32 tensors on the host, and would copy the table for every batch.
         has_int32 = any(array.dtype == "int32" for array in example.arrays())
         return is_cpu(self._hardware.first_device) or not has_int32
@@ -128,6 +137,7 @@ class TensorFlowEngine:
             extremes=survey.trains_through_extreme,
             checks_data=survey.checks.others,
             draws_random=any(map(is_seed, model.variables)) or bool(survey.untracked),
+            host_layers=survey.host_layers,
             split_by=placement.split_by(model),
         )
 
@@ -145,24 +155,17 @@ class TensorFlowEngine:
         if self._eager:
             placement.settle(model, mode, plan, source.example)
             return EagerStep(model, mode, plan, self._hardware, source.example, prefix)
-        survey, shards = self._survey(workload), None
-        if (
-            plan.link
-            and mode == "train"
-            and model.trainable_weights
-            and not has_own_step(model, mode)
-        ):
-            shards = RankShards(model, current_job().rank, plan.ranks)
-            shards.settle()
-            elsewhere = set(map(id, shards.elsewhere))
-            placement.gather([v for v in state_of(model, mode).values() if id(v) not in elsewhere])
-        else:
-            placement.settle(model, mode, plan, source.example)
+        survey = self._survey(workload)
+        if plan.bridged:
+            shapes = _first_specs(source), self._open_rows(workload)
+            return self._bridge_for(plan).build(workload, plan, survey, *shapes)
+        self._bridge = None
+        placement.settle(model, mode, plan, source.example)
         variables = [held(each) for each in state_of(model, mode).values() if not is_lazy(each)]
         key = plan, self._adopted, self._compression
         if (step := reuse.recall(model, mode, key, variables)) is None:
-            step = self._compiled_step(mode, plan, survey, shards)
-            step.extra_variables = {f"untracked {i}": v for i, v in enumerate(survey.untracked)}
+            step = self._compiled_step(mode, plan, survey)
+            step.extra_variables = survey.untracked_by_name
             reuse.keep(model, mode, key, step, variables)
         takes_share = plan.ranks > 1 and not (survey.has_text or survey.has_ragged_or_sparse)
         step.wants = "even share" if takes_share else "whole"
@@ -187,9 +190,12 @@ class TensorFlowEngine:
         eager = self._model.run_eagerly or tf.config.functions_run_eagerly()
         return Why.RUNS_EAGERLY() if eager else None
 
-    def _compiled_step(
-        self, mode: Mode, plan: Plan, survey: Survey, shards: RankShards | None
-    ) -> CompiledStep:
+    def _bridge_for(self, topology: Topology) -> Bridge:
+        if self._bridge is None:
+            self._bridge = open_bridge(self._model, self._hardware, topology)
+        return self._bridge
+
+    def _compiled_step(self, mode: Mode, plan: Plan, survey: Survey) -> CompiledStep:
         model, float16 = self._model, self._compression == "float16"
         # Inside an XLA loop, a CPU's convolutions are many times slower still.
         xla_loops = not (survey.has_convolutions and is_cpu(plan.devices[0]))
@@ -198,13 +204,13 @@ class TensorFlowEngine:
         if plan.strategy == "tpu":
             replicas = Cores(self._adopted or tpu_system.local_strategy())
         elif plan.ranks > 1:
-            replicas = Ranks(plan, mode, float16, shards)
+            replicas = Ranks(plan, mode, float16)
         elif at_home and not plan.micro_batch_size:
             return CompiledStep(model, mode, plan, xla_loops)
         else:
             devices = plan.devices[:1] if plan.strategy == "pipeline" else plan.devices
-            replicas = Mirrored(devices, copies_variables=not plan.pools_by_weight)
-        return ReplicaStep(model, mode, plan, xla_loops, replicas, float16, shards)
+            replicas = Mirrored(devices, copies_variables=plan.strategy != "pipeline")
+        return ReplicaStep(model, mode, plan, xla_loops, replicas, float16)
 
     def _open_rows(self, workload: Workload) -> bool:
         may_differ = workload.mode != "predict" and not workload.source.even
@@ -220,10 +226,12 @@ class TensorFlowEngine:
         if scoped:
             build_in_scope(model, mode, example, specs)
         demands = evident_demands(model, source)
-        wanted = demands if self._on_tpu or not hardware.xla_linked else None
+        # Looking up XLA's kernels takes time, so it is done only where it may matter.
+        on_mesh = self._offered.bridged or bool(demands.text and not hardware.mesh_obstacle)
+        wanted = demands if on_mesh or self._on_tpu or not hardware.xla_linked else None
         with nullcontext() if scoped else deferring_if_large(model, hardware, self._offered):
             with as_on_one_device(model):
-                survey = survey_step(model, mode, example, specs, prefix, wanted)
+                survey = survey_step(model, mode, example, specs, prefix, wanted, on_mesh)
             act_on(check_step(demands, self._offered, hardware))
             if mode == "train" and not has_own_step(model, mode):
                 build_optimizer(model)

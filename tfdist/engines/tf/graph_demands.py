@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -15,6 +15,8 @@ from tfdist.planning.step_checks import Demands
 
 # XLA has no kernel for these, and needs none.
 _BOOKKEEPING = ("Placeholder", "VarHandleOp", "Optional", "DisableCopyOnRead")
+# The bridge traces the step with others in their place.
+_REPLACED_ON_A_MESH = ("CudnnRNN", "RandomGamma")
 _SIZED_BY_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition"}
 
 
@@ -42,23 +44,74 @@ class LayerSpans:
         return outputs
 
 
-def find_demands(graph: tf.Graph, watched: LayerSpans, demands: Demands) -> None:
-    """Adds to `demands`."""
-    library = {f.signature.name: f for f in graph.as_graph_def().library.function}
+def find_demands(graph: tf.Graph, watched: LayerSpans, demands: Demands, on_mesh: bool) -> None:
+    """Add to `demands`. On a mesh, the host runs the ops that only prepare the batch."""
+    library = _library(graph)
     owners = {op: span for span in reversed(watched.spans) for op in span.ops}
+    state = {id(variable.handle) for variable in graph.variables}
+    handles = [inner for outer, inner in graph.captures if id(outer) in state]
+    on_host = host_ops(graph, handles, set(graph.get_operations()))[0] if on_mesh else set()
     for position, op in enumerate(graph.get_operations()):
         span = owners.get(position)
         culprit = span.culprit if span else "the loss, a metric or the model's own step"
+        if op in on_host:
+            demands.on_host += [culprit] * (span is not None and culprit not in demands.on_host)
+            continue
         for node in _with_called_nodes(op.node_def, library):
             if _forces_xla(node):
                 demands.forced_xla = demands.forced_xla or culprit
-            if node.op not in library and not _has_xla_kernel(node.op):
+            has_stand_in = on_mesh and node.op.startswith(_REPLACED_ON_A_MESH)
+            if not (node.op in library or has_stand_in or _has_xla_kernel(node.op)):
                 ops = demands.uncompilable.setdefault(culprit, [])
                 ops += [node.op] * (node.op not in ops)
             if span and node.op in _SIZED_BY_VALUES and any(map(_is_dynamic, span.outputs)):
                 demands.dynamic_shape = demands.dynamic_shape or culprit
     demands.text = _first_with(watched, _is_text) or demands.text
     demands.ragged = _first_with(watched, _is_ragged_or_sparse) or demands.ragged
+
+
+def host_ops(
+    graph: tf.Graph, variables: Sequence[tf.Tensor], among: Collection[tf.Operation]
+) -> tuple[set[tf.Operation], list[tf.Operation]]:
+    """Return the ops that XLA cannot run: those that read only the batch, and then the others.
+
+    The first can run on the host, ahead of the step. `variables` are the captured handles.
+    """
+    library, from_state = _library(graph), {tensor.op for tensor in variables}
+    given = {tensor.op for tensor in graph.inputs}
+    from_batch, preparing, blocked = set(given), set(), []
+    for op in graph.get_operations():
+        for sources in (from_state, from_batch):
+            if any(tensor.op in sources for tensor in op.inputs):
+                sources.add(op)
+        if op in given or op not in among or op.type.startswith(_REPLACED_ON_A_MESH):
+            continue
+        # XLA takes the constant text of an assertion, and drops it.
+        reads_text = any(t.dtype == tf.string and t.op in from_batch for t in op.inputs)
+        kinds = {node.op for node in _with_called_nodes(op.node_def, library)} - library.keys()
+        kinds = {kind for kind in kinds if not kind.startswith(_REPLACED_ON_A_MESH)}
+        if reads_text or not all(map(_has_xla_kernel, kinds)):
+            blocked.append(op) if op in from_state else preparing.add(op)
+    return preparing, blocked
+
+
+def upstream(
+    ends: Iterable[tf.Operation], with_order: bool = False, stop: Collection[tf.Operation] = ()
+) -> set[tf.Operation]:
+    """Return these ops and all that feed them, or `with_order` precede them, short of `stop`."""
+    pending, found = list(ends), set()
+    while pending:
+        if (op := pending.pop()) not in found and op not in stop:
+            found.add(op)
+            pending += [
+                *(tensor.op for tensor in op.inputs),
+                *(op.control_inputs if with_order else ()),
+            ]
+    return found
+
+
+def _library(graph: tf.Graph) -> dict[str, Any]:
+    return {function.signature.name: function for function in graph.as_graph_def().library.function}
 
 
 def _with_called_nodes(node: Any, library: Mapping[str, Any]) -> Iterator[Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -18,18 +17,12 @@ from tfdist.hardware.tf_devices import short_name
 from tfdist.model import internals
 from tfdist.model.calls import Mode
 from tfdist.model.footprint import footprint_of
-from tfdist.model.lazy import is_lazy
+from tfdist.model.lazy import is_lazy, lies_in_parts, stow
 from tfdist.model.lazy_tf import allocate, held
 from tfdist.model.state import state_of
 from tfdist.planning.dataflow import Profile
-from tfdist.planning.layouts import homes
+from tfdist.planning.layouts import stages
 from tfdist.planning.plan import Plan
-
-
-class _Split(NamedTuple):
-    strategy: str
-    devices: tuple[str, ...]
-
 
 _moves = 0
 
@@ -41,7 +34,9 @@ def moves() -> int:
 
 def split_by(model: keras.Model) -> str | None:
     """The strategy that has left the model split, if one has."""
-    return next((split.strategy for split in map(_split_of, model.weights) if split), None)
+    if any(map(lies_in_parts, model.weights)):
+        return "sharded"
+    return "pipeline" if any(map(_split_of, model.weights)) else None
 
 
 def held_state(model: keras.Model, mode: Mode) -> list[tf.Variable]:
@@ -55,20 +50,16 @@ def device_of(variable: keras.Variable) -> str:
 
 def settle(model: keras.Model, mode: Mode, plan: Plan, example: Batch) -> None:
     """Give the step's variables memory where the plan wants them."""
-    if not plan.pools_by_weight:
+    if plan.strategy != "pipeline":
         gather(list(state_of(model, mode).values()))
         return
-    if is_from_scope(model):
-        raise InputError(
-            f'strategy="{plan.strategy}" cannot split a model that was built in the scope of a '
-            "strategy. Build and compile it in no scope; tfdist needs none."
-        )
-    split = _Split(plan.strategy, plan.devices)
+    refuse_to_split_scoped(model, plan)
+    split = plan.devices
     if mode != "train" and all(_split_of(weight) == split for weight in model.weights):
         return  # as training has laid it out
-    profile = profile_step(model, mode, example) if plan.strategy == "pipeline" else None
+    profile = profile_step(model, mode, example)
     uses = profile.uses if isinstance(profile, Profile) else ()
-    numbers = homes(plan.strategy, footprint_of(model, mode, example).weights, uses, plan.replicas)
+    numbers = stages(footprint_of(model, mode, example).weights, uses, plan.replicas)
     devices = {id(w): plan.devices[n] for w, n in zip(model.weights, numbers, strict=True)}
     for optimizer in internals.all_optimizers(model) if mode == "train" else ():
         for weight, slot in internals.slots_of(optimizer):
@@ -76,6 +67,28 @@ def settle(model: keras.Model, mode: Mode, plan: Plan, example: Batch) -> None:
     state = list(state_of(model, mode).values())
     _move([variable for variable in state if id(variable) in devices], devices, split)
     gather([variable for variable in state if id(variable) not in devices])
+
+
+def refuse_to_split_scoped(model: keras.Model, plan: Plan) -> None:
+    if is_from_scope(model):
+        raise InputError(
+            f'strategy="{plan.strategy}" cannot split a model that was built in the scope of a '
+            "strategy. Build and compile it in no scope; tfdist needs none."
+        )
+
+
+def vacate(variables: Sequence[keras.Variable]) -> None:
+    """Free their memory in TensorFlow. Their values wait on the host."""
+    allocated = [variable for variable in variables if not is_lazy(variable)]
+    try:
+        for variable in allocated:
+            with uninterrupted():
+                old = held(variable)
+                stow(variable, variable.numpy())
+                _empty(old)
+    finally:
+        if allocated:
+            forget_traces(allocated)
 
 
 def gather(variables: Sequence[keras.Variable]) -> None:
@@ -94,7 +107,7 @@ def forget_traces(variables: Sequence[keras.Variable]) -> None:
                 setattr(model, name, None)
 
 
-def empty(variable: tf.Variable) -> None:
+def _empty(variable: tf.Variable) -> None:
     """Frees its memory, and has a trace that still reads it fail instead of using old values."""
     tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
     with tf.device(variable.device):
@@ -103,7 +116,7 @@ def empty(variable: tf.Variable) -> None:
 
 
 def _move(
-    variables: Sequence[keras.Variable], devices: Mapping[int, str], split: _Split | None
+    variables: Sequence[keras.Variable], devices: Mapping[int, str], split: tuple[str, ...] | None
 ) -> None:
     if not variables:
         return
@@ -118,14 +131,15 @@ def _move(
                     old = held(variable)
                     allocate(variable, device)
                     moved.append(variable)
-                    empty(old)
+                    _empty(old)
                 held(variable).tfdist_split = split
     finally:
         if moved:
             forget_traces(moved)
 
 
-def _split_of(variable: keras.Variable) -> _Split | None:
+def _split_of(variable: keras.Variable) -> tuple[str, ...] | None:
+    """Return the devices of the pipeline that has placed it, if one has."""
     return getattr(held(variable), "tfdist_split", None)
 
 

@@ -47,6 +47,12 @@ class Survey:
     # Whether a gradient may pass through a max or a min over an axis.
     trains_through_extreme: bool = False
     untracked: list[tf.Variable] = field(default_factory=list)
+    # The layers that the host would run for a mesh.
+    host_layers: tuple[str, ...] = ()
+
+    @property
+    def untracked_by_name(self) -> dict[str, tf.Variable]:
+        return {f"untracked {index}": variable for index, variable in enumerate(self.untracked)}
 
     @property
     def has_convolutions(self) -> bool:
@@ -82,6 +88,7 @@ def survey_step(
     specs: Specs,
     prefix: str,
     demands: Demands | None,
+    on_mesh: bool = False,
 ) -> Survey:
     """`specs` describes the flattened example. Creates variables, and changes none.
 
@@ -108,9 +115,10 @@ def survey_step(
     for failure in failures:
         blames_data = isinstance(failure, (*DATA_ERRORS, tf.errors.OpError))
         raise refusal(model, example, prefix, failure) if blames_data else failure
-    if demands:
-        find_demands(graph, watched[-1], demands)
     survey = surveys[-1]  # a trace that makes variables is run twice
+    if demands:
+        find_demands(graph, watched[-1], demands, on_mesh)
+        survey.host_layers = tuple(demands.on_host)
     survey.op_types = frozenset(node.op for node in nodes)
     # In a nested function or the model's own step, there is no telling where one leads.
     unfollowed = nodes if has_own_step(model, mode) else nodes[len(graph.get_operations()) :]

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from tfdist.engines.interrupts import uninterrupted
-from tfdist.model.lazy import is_lazy
+from tfdist.model.lazy import is_lazy, lies_in_parts
 
 
 @contextmanager
@@ -59,4 +59,4 @@ def _host_copy(variable: keras.Variable) -> Any:
         from tfdist.engines.mesh.state import is_split
 
         return variable.numpy() if is_split(variable) else None
-    return None
+    return variable.numpy() if lies_in_parts(variable) else None

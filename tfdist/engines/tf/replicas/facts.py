@@ -32,7 +32,7 @@ def facts_of(trace: Trace, specs: Specs, replicas: int, step_name: str) -> Split
     ]
     unproven: dict[str, Unproven] = {}
     for op, cause in proof.unproven.items():
-        owner = trace.owner(op) or f"the loss, a metric or the {step_name}"
+        owner = trace.owners.of(op.name) or f"the loss, a metric or the {step_name}"
         unproven.setdefault(owner, Unproven(owner, cause.source.type))
     return SplitFacts(
         work=total,

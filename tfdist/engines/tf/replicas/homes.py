@@ -1,4 +1,4 @@
-"""Which device runs each node, for a model whose variables lie on several."""
+"""Which device runs each node, in a pipeline, whose variables lie on several."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ from collections.abc import Mapping, Sequence
 from tfdist.engines.tf.replicas.nodes import Node, Value
 
 
-def place(nodes: Sequence[Node], homes: Mapping[Value, str], first: str, rows_too: bool) -> None:
-    """Give each node a device: that of its variable, its weight, or else its largest input.
-
-    Unless `rows_too`, as in a pipeline, the nodes that work on rows stay with each replica.
-    """
-    nodes = [node for node in nodes if not node.is_constant and (rows_too or not node.is_local)]
+def place(nodes: Sequence[Node], homes: Mapping[Value, str], first: str) -> None:
+    """Give each node a device: that of its variable, its weight, or else its largest input."""
+    nodes = [node for node in nodes if not node.is_constant]
     order = {node: index for index, node in enumerate(nodes)}
 
     def follow(node: Node, values: Sequence[Value]) -> None:

@@ -32,6 +32,8 @@ class Target:
     draws_in_xla: bool = False
     # The half-precision dtypes whose sums over rows are taken in float32.
     widened: Collection[tf.DType] = ()
+    # On a mesh, marks the axis of a micro-batch's rows, for XLA to split.
+    spread: Callable[[tf.Tensor, int], tf.Tensor] = lambda part, axis: part
 
 
 class Lowering:
@@ -46,8 +48,6 @@ class Lowering:
         self._proof, self._target, self._whole_inputs = proof, target, whole_inputs
         self._values: dict[tuple[Tensor, Layout], Value] = {}
         self.nodes: list[Node] = []
-        # Those that stand for an update of a weight that another rank makes.
-        self.marked: list[Node] = []
         # What the program takes: an input, and whether whole or as a replica's rows.
         self.sources: dict[Value, tuple[Tensor, Layout]] = {}
         for op, choice in proof.choices.items():
@@ -67,7 +67,8 @@ class Lowering:
             elif layout is None:
                 value = self._joined(tensor, self._get(tensor, made), made)
             elif isinstance(layout, Rows):
-                value = self._local(partial(_take, layout), self._get(tensor, None), tensor, layout)
+                take = partial(_take, layout, self._target)
+                value = self._local(take, self._get(tensor, None), tensor, layout)
             else:
                 value = self._local(kernels.first_term, self._get(tensor, None), tensor, layout)
             self._values[tensor, layout] = value
@@ -77,7 +78,9 @@ class Lowering:
         value = self._value(tensor, layout)
         self.sources[value] = tensor, layout
         if isinstance(layout, Rows) and self._whole_inputs is not None:
-            return self._local(partial(_take_micro_batch, layout), value, tensor, layout)
+            return self._local(
+                partial(_take_micro_batch, layout, self._target), value, tensor, layout
+            )
         return value
 
     def _local(self, build: Callable[..., Any], value: Value, tensor: Tensor, to: Layout) -> Value:
@@ -140,8 +143,6 @@ class Lowering:
         node.xla = op.needs_xla or (self._target.xla and not draws)
         for tensor, layout, value in zip(op.outputs, choice.made, node.outputs, strict=True):
             self._values[tensor, layout] = value
-        if op.type == "NeededWhole":
-            self.marked.append(node)
         if op.unrepeatable and self._target.replicas > 1:
             self._share_first(op)
 
@@ -242,12 +243,14 @@ def _known(outputs: Sequence[tuple[Fact, tf.DType]], at: Position) -> list[tf.Te
     return [kernels.known_value(at, *each) for each in outputs]
 
 
-def _take(layout: Rows, at: Position, whole: tf.Tensor) -> list[tf.Tensor]:
-    return [at.window(layout.count).take(whole, layout)]
+def _take(layout: Rows, target: Target, at: Position, whole: tf.Tensor) -> list[tf.Tensor]:
+    return [target.spread(at.window(layout.count).take(whole, layout), layout.axis)]
 
 
-def _take_micro_batch(layout: Rows, at: Position, own: tf.Tensor) -> list[tf.Tensor]:
-    return [at.window(layout.count).take_from_replica(own, layout)]
+def _take_micro_batch(
+    layout: Rows, target: Target, at: Position, own: tf.Tensor
+) -> list[tf.Tensor]:
+    return [target.spread(at.window(layout.count).take_from_replica(own, layout), layout.axis)]
 
 
 def _read(dtype: tf.DType, at: Position, handle: tf.Tensor) -> list[tf.Tensor]:

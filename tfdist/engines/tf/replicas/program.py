@@ -35,9 +35,8 @@ class Arrangement:
     target: Target
     in_micro_batches: bool = False
     xla_loops: bool = True
-    # "sharded" or "pipeline" where the variables lie on these devices, and have no copies.
-    pooling: str | None = None
-    devices: Sequence[str] = ()
+    # The devices of a pipeline's stages, where the variables lie and have no copies.
+    pipeline: Sequence[str] = ()
     # A tensor with this many values is not worth copying into a buffer with others.
     alone: int | None = None
     float16_gradients: bool = False
@@ -47,7 +46,7 @@ class Program:
     def __init__(
         self, trace: Trace, proof: Proof, arrangement: Arrangement, whole_inputs: Collection[Tensor]
     ) -> None:
-        target, pipeline = arrangement.target, arrangement.pooling == "pipeline"
+        target, pipeline = arrangement.target, arrangement.pipeline
         lowered = Lowering(proof, target, whole_inputs)
         self.sources, self._results = lowered.sources, lowered.results
         variables = {v: trace.variables[t] for v, (t, _) in self.sources.items() if t.held}
@@ -55,14 +54,14 @@ class Program:
         self.variables = list(variables.values())
         written = {value for node in lowered.nodes for value in node.writes}
         self.written = [variable for value, variable in variables.items() if value in written]
-        if arrangement.pooling:
+        if pipeline:
             lying = {value: variable.device for value, variable in variables.items()}
-            homes.place(lowered.nodes, lying, arrangement.devices[0], rows_too=pipeline)
+            homes.place(lowered.nodes, lying, pipeline[0])
         rounds = rounds_of(lowered.nodes, self._results, arrangement.in_micro_batches)
         self.sent_bytes, self.exchanges = sent_bytes(rounds), len(rounds) - 1
         halved = self._gradient_sums(lowered) if arrangement.float16_gradients else ()
         if arrangement.in_micro_batches:
-            at_once = len(arrangement.devices) if pipeline else 1
+            at_once = len(pipeline) or 1
             loop_over_micro_batches(rounds, self._results, at_once, arrangement.xla_loops)
         if target.replicas > 1:
             fuse_exchanges(rounds, arrangement.alone, halved, target.xla)
@@ -111,15 +110,11 @@ class Program:
     def _gradient_sums(self, lowered: Lowering) -> set[Node]:
         """Return the sums that go into an update of a weight, and not back into the rows."""
         updates = [node for node in lowered.nodes if not self._trained.isdisjoint(node.writes)]
-        feeding = ancestors([*updates, *lowered.marked], lambda node: not node.is_local)
+        feeding = ancestors(updates, lambda node: not node.is_local)
         return {node for node in feeding if node.exchange == "sum"}
 
 
 def _exchange(node: Node, buffers: list[tf.Tensor], replicas: int, link: Link) -> list[tf.Tensor]:
     if replicas == 1:
         return buffers
-    if node.device:
-        with tf.device(node.device):
-            joined = tf.add_n(buffers) if node.exchange == "sum" else tf.concat(buffers, axis=0)
-        return [joined] * len(buffers)
     return link.sum(buffers) if node.exchange == "sum" else link.concat(buffers)

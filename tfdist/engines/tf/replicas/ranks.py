@@ -13,7 +13,6 @@ from tfdist.engines.exchange import time_exchange
 from tfdist.engines.tf.programs import trace
 from tfdist.engines.tf.replicas.copies import Copies
 from tfdist.engines.tf.replicas.launching import Launch
-from tfdist.engines.tf.replicas.rank_shards import RankShards
 from tfdist.hardware.launcher import current_job
 from tfdist.planning.plan import Topology
 
@@ -30,25 +29,16 @@ def exchanges_begun() -> tf.Variable:
 class Ranks:
     apart = True
 
-    def __init__(
-        self, topology: Topology, name: str, float16: bool, shards: RankShards | None
-    ) -> None:
+    def __init__(self, topology: Topology, name: str, float16: bool) -> None:
         self.count, self._device, self._name = topology.ranks, topology.devices[0], name
-        self._collectives = _COLLECTIVES[topology.link or topology.strategy]
-        self._float16, self._shards = float16, shards
+        self._collectives = _COLLECTIVES[topology.strategy]
+        self._float16 = float16
         self.copies = Copies([self._device])
 
     def launch(self, launch: Launch) -> Sequence[tf.Tensor]:
         rank, link = current_job().rank, _Link(self._collectives, self._name, self._device)
         known = launch.data(rank) | launch.captures(lambda variable: self.copies.at(variable, 0))
-        results = launch.program.build([(launch.position(rank), self._device, known)], link)
-        if self._shards:
-            link.keep_all()
-            self._shards.share_weights(lambda buffer: link.sum([buffer])[0])
-        return results
-
-    def sum_now(self, buffer: tf.Tensor) -> tf.Tensor:
-        return self._collectives.all_sum(buffer, "tfdist_state", self._device)
+        return launch.program.build([(launch.position(rank), self._device, known)], link)
 
     def exchange_seconds(self, values: int) -> float:
         def make_sum(size: int) -> Callable[[], Any]:
@@ -74,11 +64,6 @@ class _Link:
 
     def concat(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return self._in_turn(self._collectives.all_gather, buffers[0], current_job().size)
-
-    def keep_all(self) -> None:
-        """TensorFlow drops a Horovod sum that nothing reads, and other ranks then wait for ever."""
-        for result in self._results:
-            exchanges_begun().assign_add(tf.minimum(tf.math.count_nonzero(result[:1]), 0))
 
     def _in_turn(self, collective: Any, buffer: tf.Tensor, times: int) -> list[tf.Tensor]:
         # One after another, so that all ranks begin them in the same order.

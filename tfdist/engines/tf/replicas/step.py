@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block, Share
-from tfdist.engines.tf import placement
 from tfdist.engines.tf.programs import Specs, Variant, batch_specs, present, rows_of
 from tfdist.engines.tf.replicas.batch_norm import statistics_by_micro_batch
 from tfdist.engines.tf.replicas.kernels import HALVES
 from tfdist.engines.tf.replicas.launching import Launch, Replicas
 from tfdist.engines.tf.replicas.lowering import Target
 from tfdist.engines.tf.replicas.program import Arrangement, Program
-from tfdist.engines.tf.replicas.rank_shards import RankShards
-from tfdist.engines.tf.replicas.ranks import Ranks, exchanges_begun
+from tfdist.engines.tf.replicas.ranks import exchanges_begun
 from tfdist.engines.tf.replicas.tracing import Trace, arrays_by_row, traced_step
 from tfdist.engines.tf.replicas.windows import Position, ceiling, length
 from tfdist.engines.tf.retrying import counting_updates
@@ -44,11 +41,9 @@ class ReplicaStep(CompiledStep):
         xla_loops: bool,
         replicas: Replicas,
         float16_gradients: bool = False,
-        shards: RankShards | None = None,
     ) -> None:
         super().__init__(model, mode, plan, xla_loops)
         self._replicas, self._float16_gradients = replicas, float16_gradients
-        self._shards, self._shards_ahead = shards, False
         self._on_tpu = plan.strategy == "tpu"
 
     def exchanges(self) -> int:
@@ -63,9 +58,6 @@ class ReplicaStep(CompiledStep):
         super().reset_metrics()
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
-        if self._shards and not self._shards_ahead:
-            self._shards.settle()  # a callback may have used the state that waits on the host
-            self._shards_ahead, self._moves = True, placement.moves()
         reached, result = super().run(block, start, stop, halt_on_nan)
         # A new program runs a single step, and it may be new on this rank alone.
         is_early = self.plan.ranks > 1 and reached < stop
@@ -74,17 +66,12 @@ class ReplicaStep(CompiledStep):
         return reached, result
 
     def pause(self) -> None:
-        if self._shards or not self._replicas.copies:
-            self.release()
-        else:
+        if self._replicas.copies:
             self._replicas.copies.pull(briefly=True)
 
     def release(self, together: bool = True) -> None:
         if self._replicas.copies:
             self._replicas.copies.pull()
-        if self._shards and self._shards_ahead and together and isinstance(self._replicas, Ranks):
-            self._shards.fetch(self._replicas.sum_now)
-        self._shards_ahead = False
 
     def _from_model(self) -> None:
         if self._replicas.copies:
@@ -139,15 +126,11 @@ class ReplicaStep(CompiledStep):
         return step
 
     def _trace(self, like: Batch, specs: Specs, xla: bool) -> Trace:
-        model, mode, shards = self._model(), self._mode, self._shards
+        model, mode = self._model(), self._mode
         normalizes = mode == "train" and batch_norm_layers(all_layers(model))
-        if not (shards or (normalizes and self.plan.micro_batch_size)):
+        if not (normalizes and self.plan.micro_batch_size):
             return traced_step(model, mode, like, specs, xla)
-        with ExitStack() as changes:
-            if self.plan.micro_batch_size:
-                changes.enter_context(statistics_by_micro_batch(model))
-            if shards:
-                changes.enter_context(shards.updating_own())
+        with statistics_by_micro_batch(model):
             return Trace(model, mode, like, specs, xla)
 
     def _arrangement(self, variant: Variant, in_micro_batches: bool) -> Arrangement:
@@ -164,8 +147,7 @@ class ReplicaStep(CompiledStep):
             target=target,
             in_micro_batches=in_micro_batches,
             xla_loops=self._xla_loops,
-            pooling=plan.strategy if plan.pools_by_weight else None,
-            devices=plan.devices,
+            pipeline=plan.devices if plan.strategy == "pipeline" else (),
             alone=_DEAR_TO_COPY_VALUES if on_cpu else None,
             float16_gradients=self._float16_gradients,
         )

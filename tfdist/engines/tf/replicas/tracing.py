@@ -16,12 +16,29 @@ from tfdist.engines.tf.scopes import as_on_one_device
 from tfdist.model.calls import Mode, keras_step
 from tfdist.model.internals import all_layers
 from tfdist.model.rows.fusions import fuse
-from tfdist.model.rows.graph import Op, Tensor, read_graph
+from tfdist.model.rows.graph import Tensor, read_graph
 from tfdist.model.rows.inference import merged
 from tfdist.model.rows.layouts import Fact, Rows
 from tfdist.model.rows.proof import Proof, can_exchange, prove
 from tfdist.model.rows.sizes import ANY_ROWS, Size
 from tfdist.model.watching import calls_watched, name_of
+
+
+class Owners:
+    """For `calls_watched`: notes each layer's name scope, so that a message can name the layer."""
+
+    def __init__(self) -> None:
+        self._by_scope: dict[str, str] = {}
+
+    def __call__(self, layer: keras.Layer, call: Callable[[], Any], arguments: Any) -> Any:
+        self._by_scope[tf.get_current_name_scope()] = name_of(layer)
+        return call()
+
+    def of(self, op_name: str) -> str | None:
+        """Name the layer that an op or its gradient belongs to."""
+        scopes = [scope for scope in op_name.split("/") if scope != "gradient_tape"]
+        paths = ("/".join(scopes[:depth]) for depth in range(len(scopes) - 1, 0, -1))
+        return next((self._by_scope[path] for path in paths if path in self._by_scope), None)
 
 
 class Trace:
@@ -30,10 +47,10 @@ class Trace:
     def __init__(
         self, model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool
     ) -> None:
-        self._owners: dict[str, str] = {}
+        self.owners = Owners()
         present = [spec for spec in specs if spec is not None]
         build = batch_from(like, specs)
-        with as_on_one_device(model), calls_watched(all_layers(model), self._note_scope):
+        with as_on_one_device(model), calls_watched(all_layers(model), self.owners):
             # It also keeps alive the Python functions that the graph calls.
             self._function = trace(lambda *a: keras_step(model, mode, build(a)), present, xla)
         traced = self._function.graph
@@ -74,12 +91,6 @@ class Trace:
         flat = [None if leaf is None else next(given) for leaf in leaves]
         return tf.nest.pack_sequence_as(nest, flat, expand_composites=True)
 
-    def owner(self, op: Op) -> str | None:
-        """Name the layer that an op or its gradient belongs to, for a message."""
-        scopes = [scope for scope in op.name.split("/") if scope != "gradient_tape"]
-        paths = ("/".join(scopes[:depth]) for depth in range(len(scopes) - 1, 0, -1))
-        return next((self._owners[path] for path in paths if path in self._owners), None)
-
     def _note_python_writes(self) -> None:
         """Python code may assign a variable that the graph only reads, such as a gate."""
         written = {each for op in self.graph.ops if not op.unrepeatable for each in op.writes}
@@ -92,10 +103,6 @@ class Trace:
             inside = (each for body in op.bodies for each in body.all_ops())
             if any(each.type in ("EagerPyFunc", "PyFunc") for each in [op, *inside]):
                 op.writes = list(dict.fromkeys([*op.writes, *state]))
-
-    def _note_scope(self, layer: keras.Layer, call: Callable[[], Any], arguments: Any) -> Any:
-        self._owners[tf.get_current_name_scope()] = name_of(layer)
-        return call()
 
 
 def traced_step(

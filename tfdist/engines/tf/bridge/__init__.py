@@ -1,0 +1,1 @@
+"""A TensorFlow step as a pure function that JAX can place on a mesh."""

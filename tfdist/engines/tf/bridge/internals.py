@@ -1,0 +1,185 @@
+"""Every interface of TensorFlow and JAX that the bridge needs and that may change in a release.
+
+`tfdist doctor` tries them, by way of `trial.py`.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.experimental
+import tensorflow as tf
+from jax.extend.core import Primitive
+from jax.extend.mlir import hlo_to_stablehlo, ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.python.framework import op_callbacks
+
+# Given an op's attributes as text and its results' shapes, returns a JAX function to take its
+# place, or None to keep it.
+Rewrite = Callable[[Mapping[str, str], Sequence[Any]], Callable[..., Any] | None]
+
+
+def with_64_bits() -> AbstractContextManager[Any]:
+    """TensorFlow's counters, seeds and ids have 64 bits, which JAX would otherwise narrow."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # it moved in JAX 0.8
+    return home.enable_x64(True)
+
+
+class Program(NamedTuple):
+    """A function in XLA's HLO."""
+
+    hlo: bytes
+    # The shapes of its flat results, as JAX gives them. A size that depends on values is -1.
+    results: list[Any]
+    # Whether any size inside it depends on values, as that of `tf.boolean_mask` does.
+    is_dynamic: bool = False
+
+
+def lower(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Program:
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+    with tf.device("CPU:0"):
+        hlo = compiled.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
+    count = len(compiled.get_concrete_function(*specs).outputs)
+    with mlir.make_ir_context():
+        module = ir.Module.parse(hlo_to_stablehlo(hlo))
+        results = ir.SymbolTable(module.operation)["main"].type.results[:count]
+        computations = hlo_pb2.HloModuleProto.FromString(hlo).computations
+        shapes = (each.shape for part in computations for each in part.instructions)
+        is_dynamic = any(any(shape.is_dynamic_dimension) for shape in shapes)
+        return Program(hlo, list(map(_shape_of, results)), is_dynamic)
+
+
+def padded(program: Program, rewrites: Mapping[str, Rewrite], arguments: Sequence[Any]) -> Program:
+    """Give each size that depends on values its bound, and mask what lies beyond it.
+
+    The partitioner takes only fixed sizes. XLA has a pass for this that cannot be called alone, so
+    the program is compiled for one CPU, and read as that pass leaves it.
+    """
+    host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=host) for each in arguments]
+    with tempfile.TemporaryDirectory() as folder, with_64_bits():
+        dump = {"to": folder, "hlo_as_proto": True, "hlo_pass_re": "dynamic_padder"}
+        options = {f"xla_dump_{name}": value for name, value in dump.items()}
+        traced = jax.jit(partial(call, program, rewrites), keep_unused=True).trace(*shapes)
+        traced.lower().compile({**options, "xla_backend_optimization_level": 0})
+        (path,) = Path(folder).glob("*after_dynamic_padder*.pb")
+        module = hlo_pb2.HloProto.FromString(path.read_bytes()).hlo_module
+    return Program(module.SerializeToString(), program.results)
+
+
+def call(program: Program, rewrites: Mapping[str, Rewrite], *arguments: Any) -> list[Any]:
+    """While JAX traces: inline a program. `rewrites` are by an op's name or a custom call's."""
+    return list(_call.bind(*arguments, hlo=_Opaque(program.hlo, program.results, rewrites)))
+
+
+def custom_call(name: str, tensor: tf.Tensor, setting: int) -> tf.Tensor:
+    """While TensorFlow traces: leave a mark on a tensor, for a rewrite of that name."""
+    marked: tf.Tensor = gen_xla_ops.xla_custom_call(
+        [tensor], name, str(setting), tensor.dtype, tensor.shape
+    )
+    return marked
+
+
+@contextmanager
+def ops_replaced(replace: Callable[[tf.Operation], tf.Tensor | None]) -> Iterator[None]:
+    """While TensorFlow traces: the caller of a new op gets what `replace` returns, if anything."""
+
+    def callback(kind: str, inputs: Any, attributes: Any, outputs: Any, **where: Any) -> Any:
+        instead = replace(outputs[0].op) if where.get("graph") and len(outputs) == 1 else None
+        return None if instead is None else [instead]
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+class _Opaque:
+    """Keeps a module out of the hashes and printouts of a jaxpr."""
+
+    def __init__(self, hlo: bytes, results: Sequence[Any], rewrites: Mapping[str, Rewrite]) -> None:
+        self.hlo, self.results, self.rewrites = hlo, results, rewrites
+
+
+def _inline(context: Any, *arguments: Any, hlo: _Opaque) -> list[Any]:
+    module, outer = ir.Module.parse(hlo_to_stablehlo(hlo.hlo)), context.module_context
+    signature, before = (
+        ir.SymbolTable(module.operation)["main"].type,
+        len(outer.module.body.operations),
+    )
+    name = mlir.merge_mlir_modules(outer.module, "tensorflow", module, outer.symbol_table)
+    for function in list(outer.module.body.operations)[before:]:
+        _rewrite(context, function.operation, hlo.rewrites)
+    # Each variable that the function captured is a parameter too, whose value it never reads.
+    unread = [
+        _emit(context, lambda like=like: jax.numpy.zeros(like.shape, like.dtype), [], [like])[0]
+        for like in map(_shape_of, signature.inputs[len(arguments) :])
+    ]
+    made = func.CallOp(signature.results, ir.FlatSymbolRefAttr.get(name), [*arguments, *unread])
+    return list(made.results)[: len(hlo.results)]
+
+
+def _rewrite(context: Any, parent: Any, rewrites: Mapping[str, Rewrite]) -> None:
+    blocks = (block for region in parent.regions for block in region.blocks)
+    for op in [op.operation for block in blocks for op in block.operations]:
+        _rewrite(context, op, rewrites)
+        if op.name == "stablehlo.scatter":
+            _narrow_indices(context, op)
+        is_custom = op.name == "stablehlo.custom_call"
+        name = op.attributes["call_target_name"].value if is_custom else op.name
+        if name not in rewrites or not all(each.type.has_static_shape for each in op.results):
+            continue
+        keys = [key for key in ("backend_config", "rng_algorithm") if key in op.attributes]
+        results = [_shape_of(each.type) for each in op.results]
+        if function := rewrites[name]({key: str(op.attributes[key]) for key in keys}, results):
+            with ir.InsertionPoint(op):
+                made = _emit(context, function, list(op.operands), results)
+            for old, new in zip(op.results, made, strict=True):
+                old.replace_all_uses_with(new)
+            op.erase()
+
+
+def _narrow_indices(context: Any, scatter: Any) -> None:
+    """XLA's partitioner aborts the process when it pads indices of another type than int32."""
+    position = len(scatter.results)
+    like = _shape_of(scatter.operands[position].type)
+
+    def narrow(indices: Any) -> Any:
+        return indices.astype("int64").clip(-1, 2**31 - 1).astype("int32")
+
+    if like.dtype != "int32" and -1 not in like.shape:
+        with ir.InsertionPoint(scatter):
+            narrowed = [like.update(dtype=jax.numpy.dtype("int32"))]
+            (scatter.operands[position],) = _emit(
+                context, narrow, [scatter.operands[position]], narrowed
+            )
+
+
+def _emit(context: Any, function: Callable[..., Any], operands: list[Any], results: Any) -> Any:
+    shapes = {"avals_in": [_shape_of(each.type) for each in operands], "avals_out": results}
+    rule = mlir.lower_fun(function, multiple_results=len(results) > 1)
+    return rule(context.replace(primitive=None, **shapes), *operands)
+
+
+def _shape_of(tensor_type: Any) -> Any:
+    names = [each.name for each in (tf.bool, tf.bfloat16, tf.float16, tf.float32, tf.float64)]
+    names += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+    dtypes = map(jax.numpy.dtype, [*names, "complex64", "complex128"])
+    dtype = next(d for d in dtypes if mlir.dtype_to_ir_type(d) == tensor_type.element_type)
+    return jax.core.ShapedArray(tuple(max(size, -1) for size in tensor_type.shape), dtype)
+
+
+_call = Primitive("tensorflow")
+_call.multiple_results = True
+_call.def_abstract_eval(lambda *_, hlo: hlo.results)
+mlir.register_lowering(_call, _inline)
