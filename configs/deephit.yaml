@@ -14,7 +14,9 @@ data:
   start: null             # Columns of dates, in place of the duration.
   end: null
   censored: []            # The events that mean censored, where that is unclear.
-  id: null                # A column to carry to the predictions.
+  causes: []              # Competing causes that have names: [relapse, death=dead+died]
+  na: []                  # Codes for a missing feature: [999, Unknown, stage=9]
+  id: null                # A column of subjects; a subject's rows stay together.
   drop: []                # Columns to leave out.
   split: null             # A column of train, val and test; null splits by the seed.
   categorical: []         # Columns of numbers to read as categories.

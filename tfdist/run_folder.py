@@ -12,7 +12,7 @@ from typing import Any
 from tfdist.errors import InputError, warn
 
 # Raise this when an older tfdist would misread run.json, and keep reading the older formats.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 MODEL, METRICS, CONFIG, MANIFEST = FILES = "model.keras", "metrics.json", "config.yaml", "run.json"
 REPORT = "report.html"

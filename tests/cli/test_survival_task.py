@@ -61,17 +61,16 @@ def test_the_default_config_trains_on_real_patients_on_two_devices(tmp_path):
 
 def test_reported_scores_are_those_of_the_predictions_for_the_test_rows(run, predict, patients):
     test = patients[patients.split == "test"]
-    edges = [0, *saved(run, "run.json")["bin_ends"]]
-    times = np.interp(np.arange(10 * len(edges) - 9) / 10, range(len(edges)), edges)
+    times = np.union1d(test.duration, np.linspace(test.duration.min(), test.duration.max(), 100))
     curves = predict(test.to_csv(index=False), "--times", ",".join(map(str, times)))
     metrics = saved(run, "metrics.json")
     assert list(curves.row) == list(range(1, len(test) + 1))
     brier = integrated_brier_score(test.duration, test.event, curves.filter(like="survival"), times)
-    assert metrics["integrated_brier"] == pytest.approx(brier, abs=1e-4)
+    assert metrics["integrated_brier"] == pytest.approx(brier, abs=1e-6)
     for cause, reported in zip((1, 2), metrics["c_td"], strict=True):
         free = 1 - curves.filter(like=f"incidence_{cause}")
         expected = concordance_td(test.duration, test.event == cause, free, times)
-        assert reported == pytest.approx(expected, abs=1e-3) and reported > 0.65
+        assert reported == pytest.approx(expected, abs=2e-4) and reported > 0.65
 
 
 def test_only_training_rows_shape_the_encoding_and_the_grid(run, patients):
@@ -133,7 +132,8 @@ def test_a_table_with_names_dates_and_hostile_text_goes_through(patients, succee
         seen=start,
         left=lambda f: start + pd.to_timedelta(f.duration.round(), "D"),
         event=lambda f: np.array(["fine", cause, "=death"])[f.event],
-        who=np.resize(["=1+1", "007", "NA", "-5", "a;@b"], 400),
+        who=["=1+1", "007", "NA", "-5", "a;@b", *(f"p{n // 2}" for n in range(395))],
+        age=lambda f: f.age.where(f.index % 9 > 0, 999),
         copy=lambda f: f.duration,
     )
     table.rename(columns={"who": "+who", "copy": "<b>"}).to_excel(tmp_path / "t.xlsx", index=False)
@@ -143,8 +143,15 @@ def test_a_table_with_names_dates_and_hostile_text_goes_through(patients, succee
     book.save(tmp_path / "t.xlsx")
     flags = "--start=seen --end=left --censored=fine --id=+who --drop=duration --drop=marker"
     data, out = ("--data", tmp_path / "t.xlsx"), tmp_path / "run"
-    more = "--split=split", "--epochs=2", "--bootstrap=4", "--strategy=single"
-    succeeds("fit", "--config", DEEPHIT, *data, *flags.split(), *more, "--out", out)
+    more = (
+        f"--causes={cause},=death",
+        "--na=999",
+        "--epochs=2",
+        "--bootstrap=4",
+        "--strategy=single",
+    )
+    printed = succeeds("fit", "--config", DEEPHIT, *data, *flags.split(), *more, "--out", out).out
+    assert "400 rows of 203 subjects; censored: fine (" in printed
     assert [each["name"] for each in saved(out, "run.json")["features"]] == ["<b>", "age", "arm"]
 
     page, metrics = (out / "report.html").read_text(), saved(out, "metrics.json")
@@ -154,7 +161,8 @@ def test_a_table_with_names_dates_and_hostile_text_goes_through(patients, succee
         low, high = scores["intervals"]["integrated_brier"]
         assert f"{scores['c_td'][1]:.3f}" in page and f"({low:.3f} to {high:.3f})" in page
 
-    succeeds("predict", "--run", out, *data, "--times=9", "--summary", "--out", tmp_path / "p.csv")
+    more = "--times=9", "--summary", "--out", tmp_path / "p.csv"
+    assert '"age"' not in succeeds("predict", "--run", out, *data, *more).err  # 999 is missing
     found = pd.read_csv(tmp_path / "p.csv", dtype=str, keep_default_na=False)
     assert list(found["'+who"][:5]) == ["'=1+1", "007", "NA", "-5", "a;'@b"]
     expected = DeepHitEstimator.load(out).predict_cumulative_incidence(
@@ -183,8 +191,18 @@ def test_a_report_of_the_users_own_is_kept(run, tmp_path):
     assert (copy / "report.html").read_text() == "mine"
 
 
-def test_a_run_folder_of_format_1_still_predicts_the_same(predict):
-    folder = Path(__file__).with_name("run_format_1")
+def test_predict_names_far_off_rows_and_takes_more_missing_codes(run, succeeds, write, tmp_path):
+    table = write("age,arm,marker\n60,drug,n.d.\n21915,drug,5\n60,drug,\n")
+    out = tmp_path / "p.csv"
+    output = succeeds("predict", "--run", run, "--data", table, "--na=n.d.", "--out", out)
+    assert "in 1 of 3 rows: line 3 (21915)" in output.err
+    first, _, third = pd.read_csv(out, index_col="row").to_numpy()
+    np.testing.assert_allclose(first, third, atol=2e-6)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_folder_of_an_older_format_still_predicts_the_same(predict, version):
+    folder = Path(__file__).with_name(f"run_format_{version}")
     curves = predict((folder / "rows.csv").read_text(), "--times=10,50", run=folder)
     pd.testing.assert_frame_equal(curves, pd.read_csv(folder / "expected.csv"), atol=1e-5)
     loaded = DeepHitEstimator.load(folder).predict_survival_function(
@@ -212,7 +230,7 @@ def test_predict_refuses_by_name(run, fails, write, tmp_path, table, out, messag
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("run.json", '{"format_version": 3, "task": "survival"}', "Upgrade tfdist"),
+        ("run.json", '{"format_version": 4, "task": "survival"}', "Upgrade tfdist"),
         ("run.json", '{"format_version": 1, "task": "survival"}', "run.json is damaged"),
         ("run.json", "{", "run.json is damaged"),
         ("model.keras", "cut short", "model.keras is damaged"),

@@ -77,5 +77,5 @@ def test_validation_concordance_stops_a_sequence_model_at_its_best_epoch():
     history = tfdist.fit(model, x[:200], targets, 50, 50, 0, callbacks, strategy="single")
     scores, curves = history.history["val_concordance"], grid.curves(model(x[200:500]))
     assert len(scores) < 50
-    found = concordance_td(*outcomes, curves.survival, curves.steps())
+    found = concordance_td(*outcomes, curves.survival, np.unique(outcomes[0]))
     assert found == pytest.approx(max(scores), abs=1e-4) and found > scores[-1]

@@ -11,6 +11,11 @@ from matplotlib.figure import Figure
 from tests.support import run_python
 from tfdist.errors import InputError, TfdistWarning
 from tfdist.survival import DeepHitEstimator
+from tfdist.survival._settings import Settings
+from tfdist.survival._training import _share_out
+from tfdist.tables.cohort import Roles, read_cohort
+from tfdist.tables.encoding import learn_encoding
+from tfdist.tables.table import from_frame
 
 
 def subjects(rows, seed):
@@ -32,7 +37,9 @@ TRAIN, TEST = subjects(1500, 0), subjects(500, 1)
 
 @pytest.fixture(scope="module")
 def fitted():
-    return DeepHitEstimator(max_bins=24).fit(TRAIN, duration="days", event="status", verbose=0)
+    roles = {"causes": {"death": "death", "relapse": ["relapse"]}, "na": {"marker": -99}}
+    coded = TRAIN.fillna(-99)
+    return DeepHitEstimator(max_bins=24).fit(coded, "days", "status", **roles, verbose=0)
 
 
 def test_curves_are_close_to_the_true_ones(fitted):
@@ -60,14 +67,22 @@ def test_scores_come_by_cause_with_intervals_on_request(fitted):
     scores = fitted.evaluate(TEST, bootstrap=8)
     assert scores.loc["c_td", "value"].mean() == pytest.approx(fitted.score(TEST))
     assert scores.loc[("c_td", "relapse"), "value"] > 0.7
-    assert (scores.low < scores.high).all() and scores.loc[
-        ("integrated_brier", "any"), "high"
-    ] < 0.2
+    assert scores.value.between(scores.low, scores.high).all() and (scores.low < scores.high).all()
+    assert scores.loc[("integrated_brier", "any"), "high"] < 0.2
+
+
+def test_a_subjects_rows_are_held_out_together():
+    frame = TRAIN[:100].rename_axis("who").reset_index().sample(300, replace=True, random_state=0)
+    roles = Roles("Days", "status", id="who", causes=["death", "relapse"])
+    cohort = read_cohort(from_frame(frame), roles)
+    seen, _ = _share_out(Settings(), learn_encoding(cohort.features), cohort, None)
+    assert (pd.DataFrame(seen.used).groupby(frame.who.to_numpy()).nunique() == 1).all(axis=None)
+    assert (seen.used.sum(axis=1) == 4).all()
 
 
 def test_a_saved_estimator_predicts_the_same_in_a_new_process(fitted, tmp_path):
     fitted.save(tmp_path / "run")
-    TEST.iloc[:, ::-1].to_json(tmp_path / "new.json", double_precision=15)
+    TEST.iloc[:, ::-1].fillna(-99).to_json(tmp_path / "new.json", double_precision=15)
     printed = run_python(
         f"""
         import pandas
@@ -135,7 +150,13 @@ def test_a_linear_table_falls_back_on_proportional_hazards_and_concordance_can_s
             'Did you mean "Days"? Name the column of durations with duration=',
         ),
         ({}, {"frame": TRAIN.assign(Days=-1)}, 'row p0: column "Days" holds "-1"'),
-        ({}, {"frame": TRAIN.head(4)}, "needs at least 5"),
+        ({}, {"frame": TRAIN.groupby("status").head(2)}, "needs at least 5"),
+        ({}, {"causes": ()}, "List the causes"),
+        (
+            {},
+            {"frame": TRAIN.reset_index(), "validation": TEST.reset_index(), "id": "index"},
+            '500 subjects, such as "p0", have both training and validation rows',
+        ),
         ({}, {"epochs": 3}, "Pass it to DeepHitEstimator"),
         ({}, {"validation": TEST.assign(status="censored")}, "validation rows have no event"),
         ({}, {"event": None}, "fill it with 1"),
@@ -148,7 +169,8 @@ def test_a_linear_table_falls_back_on_proportional_hazards_and_concordance_can_s
 def test_bad_input_is_refused_by_name(settings, arguments, message):
     model = DeepHitEstimator(**settings)
     with pytest.raises(InputError, match=re.escape(message)):
-        model.fit(**{"frame": TRAIN, "duration": "Days", "event": "status", **arguments})
+        roles = {"duration": "Days", "event": "status", "causes": ["death", "relapse"]}
+        model.fit(**{"frame": TRAIN, **roles, **arguments})
     assert not hasattr(model, "model_")
 
 

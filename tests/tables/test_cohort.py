@@ -96,9 +96,18 @@ def test_a_wrong_table_is_refused_with_its_cause(read, patients, change, message
         read(change(patients))
 
 
-def test_another_encoding_or_too_large_a_file_is_refused(read, patients, monkeypatch):
-    with pytest.raises(InputError, match="CSV UTF-8"):
-        read(patients.assign(arm="é"), encoding="cp1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_each_encoding_that_excel_saves_is_read(read, patients, encoding, line_end):
+    table = patients.head(60).assign(arm=np.resize(["Besançon", "½ µg", "€5 fee"], 60))
+    text = csv(table, sep="\t", lineterminator=line_end)
+    assert list(read(text, encoding=encoding).features.arm) == list(table.arm)
+
+
+def test_a_binary_or_too_large_a_file_is_refused(read, patients, monkeypatch, tmp_path):
+    patients.to_parquet(tmp_path / "binary.csv")
+    with pytest.raises(InputError, match=r"not a text file.*CSV UTF-8"):
+        read(tmp_path / "binary.csv")
     monkeypatch.setattr(files, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="over the limit"):
         read(patients)

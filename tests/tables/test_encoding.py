@@ -16,7 +16,8 @@ def frame(**columns):
 def test_new_rows_are_encoded_by_the_saved_training_statistics():
     learnt = learn_encoding(frame(dose=[0, 4, np.nan, 2], arm=["b", "a", "", "a"]))
     features = from_json(json.loads(json.dumps(to_json(learnt))))
-    x = encode(features, frame(dose=[np.nan, 4, 1e9], arm=["", "B", "a"]))
+    with pytest.warns(TfdistWarning, match="far outside"):
+        x = encode(features, frame(dose=[np.nan, 4, 1e9], arm=["", "B", "a"]))
     np.testing.assert_allclose(x, [[1, 0, 0, 0, 1], [0, 0, 1, 2**0.5, 0], [0, 1, 0, 5, 0]])
 
 
@@ -47,7 +48,24 @@ def test_numbers_unlike_those_of_training_are_warned_of(dose, message):
         encode(learn_encoding(frame(dose=[1.0, 2.0, 3.0])), frame(dose=[dose]))
 
 
-def test_categories_that_differ_in_case_stay_apart():
+def test_each_row_far_outside_training_is_named():
+    features = learn_encoding(frame(age=np.arange(40.0, 81)))
+    ages = [60, 21915, 95, 25, 0.6, *[60] * 50]
+    with pytest.warns(TfdistWarning, match=r"40 to 80, in 2 of 55 rows: row 1 \(21915\), row 4 "):
+        encode(features, frame(age=ages))
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_spelling_of_a_category_is_one_category():
+    clean = frame(arm=["Drug", "placebo", "Drug B"] * 4)
+    wide = "".join(chr(ord(letter) + 0xFEE0) for letter in "Drug")
+    typed = frame(arm=[*clean.arm[:6], "DRUG", "Placebo.", "drug b.", wide, "PLACEBO", "Drug_B"])
+    features = learn_encoding(typed)
+    assert features == learn_encoding(clean)
+    np.testing.assert_array_equal(encode(features, typed), encode(features, clean))
+
+
+def test_genotypes_that_differ_in_case_stay_apart():
     rows = frame(genotype=["AA", "Aa", "aa"])
     with pytest.warns(TfdistWarning, match="letter case"):
         np.testing.assert_array_equal(encode(learn_encoding(rows), rows), np.eye(3))

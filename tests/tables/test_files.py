@@ -22,10 +22,11 @@ def workbook(frame, path, sheets=("data",)):
 
 def old_workbook(frame, path):
     book = xlwt.Workbook()
-    sheet = book.add_sheet("data")
+    sheet = book.add_sheet("data", cell_overwrite_ok=True)
     for place, cell in np.ndenumerate(np.array([frame.columns, *frame.to_numpy()], object)):
         sheet.write(*place, "NA" if pd.isna(cell) else cell)
     book.save(path)
+    return book
 
 
 def parquet(frame, path):

@@ -28,8 +28,6 @@ def days(start, end, **roles):
         ([True, False], [], [1, 0], [1]),
         (["Yes", "NO", "1.0", "n"], [], [1, 0, 1, 0], [1]),
         (["Dead", "alive", "DEAD"], [], [1, 0, 1], ["Dead"]),
-        (["relapse", "Censored", "death"], [], [2, 0, 1], ["death", "relapse"]),
-        (["N", "F", "T"], ["n"], [0, 1, 2], ["F", "T"]),
         ([1, 2, 2], ["1"], [0, 1, 1], [2]),
         ([0, 1], [1], [1, 0], [0]),
         ([0, 10, 2], [0], [0, 2, 1], [2, 10]),
@@ -49,14 +47,64 @@ def test_an_unclear_coding_is_never_guessed(values):
         events(values)
 
 
-def test_a_likely_coding_is_said_aloud_and_a_wrong_censored_value_is_refused():
-    with pytest.warns(TfdistWarning, match="censored: alive; causes: dead, transplant"):
-        events(["alive", "dead", "transplant"])
-    with pytest.warns(TfdistWarning, match='"daeth" counts as a cause'):
-        assert events(["censored", "death", "death."] * 20 + ["daeth"])[1] == ["daeth", "death."]
-    frame = from_frame(pd.DataFrame({"duration": 1, "is_censored": [0, 1]}))
-    with pytest.warns(TfdistWarning, match="censored: 0; cause: 1"):
-        read_cohort(frame, Roles(event="is_censored"))
+STATUS = ["Censored", "Dead", "died.", "LFU", "ER+ relapse"]
+
+
+@pytest.mark.parametrize(
+    ("values", "censored", "listed", "expected", "causes"),
+    [
+        (STATUS, ["censored", "lfu"], ["death=Dead+Died+ER+ relapse"], None, 'no value "ER"'),
+        (STATUS, [], [], None, r'"Dead", "died.", "ER\+ relapse", "LFU".* censored=.* causes='),
+        (STATUS, ["censored", "lfu"], [], None, "List the causes"),
+        (STATUS, ["censored"], ["dead+died"], None, r'make of "ER\+ relapse", "LFU"'),
+        (STATUS, ["censored", "dead"], ["dead+died"], None, 'name "Dead" twice'),
+        (["censored", "a", "b"], [], [], None, "List the causes"),
+        (["censored", "a", "b"], [], ["x=a", "X=b"], None, 'name "x" twice'),
+        (
+            STATUS,
+            ["censored", "lfu"],
+            ["ER+ relapse", "death=Dead+Died"],
+            [0, 2, 2, 0, 1],
+            ["ER+ relapse", "death"],
+        ),
+        (["alive", "b", "a"], [], [("first", ["a"]), "b"], [0, 2, 1], ["first", "b"]),
+        (["N", "F", "T"], ["n"], ["F", "T"], [0, 1, 2], ["F", "T"]),
+        ([0, 1, 2, 3], [], ["death=1+3", 2], [0, 1, 2, 1], ["death", 2]),
+        ([1, 2], [], ["2=1", "1=2"], [1, 2], [2, 1]),
+    ],
+)
+def test_named_causes_are_taken_only_as_listed(values, censored, listed, expected, causes):
+    if expected is None:
+        with pytest.raises(InputError, match=causes):
+            events(values, censored=censored, causes=listed)
+    else:
+        assert events(values, censored=censored, causes=listed) == (expected, causes)
+
+
+def test_the_reading_states_each_outcome_with_its_values_and_rows():
+    roles = Roles(censored=["Censored", "LFU"], causes=["death=Dead+Died"])
+    frame = pd.DataFrame({"duration": 1, "event": STATUS[:4]})
+    assert read_cohort(from_frame(frame), roles).reading == (
+        "4 rows; censored: Censored, LFU (2 rows); cause: death = Dead + Died (2 rows)"
+    )
+
+
+@pytest.mark.parametrize("name", ["CNSR", "OS_CNSR", "is_censored", "Alive", "survived", "cens"])
+def test_a_column_named_for_the_censored_needs_their_value(name):
+    def read(values, censored):
+        table = from_frame(pd.DataFrame({"duration": 1, name: values}))
+        return list(read_cohort(table, Roles(event=name, censored=censored)).events)
+
+    for values in ([0, 1], ["no", "yes"], [0, 1, 2], [1, 1]):
+        with pytest.raises(InputError, match=r"pass censored=1.* pass censored=0"):
+            read(values, [])
+    assert read([0, 1], [1]) == [1, 0] and read([0, 1], [0]) == [0, 1] and read([1], [0]) == [1]
+    assert read([0, 1, 2], [1, 2]) == [1, 0, 0]
+    with pytest.raises(InputError, match="make of 0, 2"):
+        read([0, 1, 2], [1])
+
+
+def test_a_wrong_censored_value_is_refused():
     with pytest.raises(InputError, match='no value "live"'):
         events(["alive", "dead"], censored=["live"])
 

@@ -56,6 +56,8 @@ class TableData:
     start: Name | None = None
     end: Name | None = None
     censored: list[Name | int] = field(default_factory=list)
+    causes: list[Name | int] = field(default_factory=list)
+    na: list[Name | float] = field(default_factory=list)
     split: Name | None = None
     id: Name | None = None
     drop: list[Name] = field(default_factory=list)

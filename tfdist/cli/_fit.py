@@ -19,6 +19,7 @@ from tfdist.errors import InputError
 
 USAGE = "tfdist fit --config FILE --out FOLDER [flags]"
 CONFIG_HELP = "A YAML file, or a bundled one by name, such as deephit. Flags override it."
+NA_HELP = "Codes for a missing feature, in any column or in one: 999,Unknown,stage=9"
 
 
 def define_list(name: str, default: None, text: str, flag_values: flags.FlagValues) -> None:
@@ -49,7 +50,9 @@ OVERRIDES: dict[str, tuple[Any, str, str]] = {
     "start": (flags.DEFINE_string, "data.start", "Column of first dates, in place of --duration."),
     "end": (flags.DEFINE_string, "data.end", "Column of the dates of the event or of censoring."),
     "censored": (define_list, "data.censored", "Outcomes that mean censored: alive,lost"),
-    "id": (flags.DEFINE_string, "data.id", "Column to carry to the predictions; not a feature."),
+    "causes": (define_list, "data.causes", "Competing causes, by name: relapse,death=dead+died"),
+    "na": (define_list, "data.na", NA_HELP),
+    "id": (flags.DEFINE_string, "data.id", "Column of subjects; a subject's rows stay together."),
     "drop": (define_list, "data.drop", "Columns to leave out: a,b"),
     "sheet": (
         flags.DEFINE_string,
@@ -140,6 +143,8 @@ def describe(result: dict[str, Any]) -> str:
     if "c_td" in result:
         label = "c_td" if len(result["c_td"]) == 1 else "c_td, by cause"
         titles = {"c_td": f"concordance ({label})", "integrated_brier": "integrated Brier score"}
+        if len(result["c_td"]) > 1:
+            titles = {"uno": "competing-risks concordance (uno, by cause)", **titles}
         cox = result["cox"]
         scores = [
             f"Test {title}: {_figures(result[name])}"

@@ -28,6 +28,7 @@ COMMANDS: dict[str, ModuleType] = {
 }
 
 EXTRA_OF_MODULE = {
+    "bs4": "survival",
     "importlib_resources": "tfds",
     "jax": "jax",
     "lifelines": "survival",

@@ -11,6 +11,7 @@ from absl import flags
 
 import tfdist
 from tfdist import run_folder
+from tfdist.cli._fit import NA_HELP, define_list
 from tfdist.errors import InputError
 
 USAGE = "tfdist predict --run FOLDER --data FILE --out FILE.csv [flags]"
@@ -27,6 +28,7 @@ def define_flags(values: flags.FlagValues) -> None:
         "sheet": "The sheet of a workbook, where several would do.",
     }.items():
         flags.DEFINE_string(name, None, text, flag_values=values)
+    define_list("na", None, f"{NA_HELP}. Those of tfdist fit apply too.", flag_values=values)
     flags.DEFINE_bool("summary", False, "Add each row's median time and risk.", flag_values=values)
 
 

@@ -16,6 +16,7 @@ from tfdist.errors import warn
 from tfdist.tables import encoding
 from tfdist.tables.cohort import read_features
 from tfdist.tables.files import read_table
+from tfdist.tables.missing import check_codes
 from tfdist.tables.table import Table
 
 # Where a spreadsheet would begin a formula. Some also cut a line at each semicolon.
@@ -34,11 +35,13 @@ def predictions(
         columns = encoding.holds_numbers(encoding.from_json(manifest["features"]))
         trained_id = manifest.get("columns", {}).get("id")
         usual_decimal = manifest.get("spelling", {}).get("usual_decimal")
+        na = [*manifest.get("na", ()), *(given.na or ())]
     except (AttributeError, KeyError, TypeError, ValueError):
         raise run_folder.damaged(folder / run_folder.MANIFEST) from None
     table = read_table(data, list(columns), given.sheet)
     id_column = _id_column(table, given.id, trained_id)
-    rows = read_features(table, columns, given.decimal, usual_decimal)
+    check_codes(table, given.na or ())
+    rows = read_features(table, columns, given.decimal, usual_decimal, na)
 
     tfdist.setup()
     from tfdist.survival._fitted import Fitted

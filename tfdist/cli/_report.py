@@ -29,6 +29,10 @@ _SCORES = {
     "integrated_brier": ("Integrated Brier score", False),
     "calibration_error": ("Calibration error", False),
 }
+_COMPETING = (
+    " Harrell's and Uno's concordance allow for competing causes, as Wolbers and others define it. "
+    "The time-dependent one is the DeepHit paper's, which counts other causes as censored."
+)
 _THIRDS = ("lowest third", "middle third", "highest third")
 
 _STYLE = """
@@ -69,6 +73,7 @@ def render(
         f"<tr><th>{name}</th><td>{escape(text)}</td></tr>" for name, text in facts.items()
     )
     intervals = " Brackets hold 95% bootstrap intervals." if config.bootstrap else ""
+    competing = _COMPETING if len(metrics["causes"]) > 1 else ""
     return f"""{run_folder.REPORT_BEGINS}
 <meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
@@ -80,8 +85,9 @@ def render(
 <table><tr><th>Score</th><th>Cause</th><th>DeepHit</th><th>Cox</th></tr>
 {"".join(_score_rows(metrics))}</table>
 <p class="note">The better of each pair is bold. A concordance is 0.5 by chance and 1 at best; the
-other scores are errors, and 0 at best.{intervals} Cox regression saw the same training rows and
-inputs. The test rows hold {np.count_nonzero(test.events):,} events; with few, small differences
+other scores are errors, and 0 at best.{competing}{intervals}
+Cox regression saw the same training rows and inputs.
+The test rows hold {np.count_nonzero(test.events):,} events; with few, small differences
 mean little.</p>
 <h2>Pictures</h2><div class="figures">{"".join(_figures(fitted, test, curves))}</div>
 <h2>The run</h2><table>{run}</table>

@@ -22,7 +22,7 @@ from tfdist.tables.cohort import Cohort, Roles, read_cohort
 from tfdist.tables.encoding import learn_encoding
 from tfdist.tables.files import read_table
 from tfdist.tables.split import PARTS, TEST, assign_parts
-from tfdist.tables.table import Table, from_frame
+from tfdist.tables.table import Table, from_frame, label
 
 if TYPE_CHECKING:
     from tfdist.survival import Curves
@@ -36,8 +36,8 @@ def train(config: SurvivalConfig, checkpoints: Path) -> _training.Trained:
             raise InputError(f"Every {TEST} row has the same duration, so no score is defined.")
         rows = {part: int((parts == part).sum()) for part in PARTS}
         print(
-            f"Data: {config.data.path}; features: {cohort.features.shape[1]}; {cohort.coding}; "
-            f"rows: {', '.join(f'{count:,} {part}' for part, count in rows.items())}"
+            f"Data: {config.data.path}; {cohort.reading}; features: {cohort.features.shape[1]}; "
+            f"split: {', '.join(f'{count:,} {part}' for part, count in rows.items())}"
         )
 
         _training.start(config)
@@ -58,7 +58,7 @@ def train(config: SurvivalConfig, checkpoints: Path) -> _training.Trained:
         cox = _cox.cox_curves(fitted, training, test.features)
         metrics = {
             **_score(config, test, curves),
-            "cox": cox and _score(config, test, cox),
+            "cox": None if cox is None else _score(config, test, cox),
             "causes": cohort.coding.causes,
             "rows": rows,
             "epochs": len(fitted.history["loss"]),
@@ -100,12 +100,12 @@ def _chosen(config: SurvivalConfig) -> dict[str, Any]:
 
 def read_subjects(data: TableData, seed: int) -> tuple[Cohort, np.ndarray]:
     """The subjects, and the part that each of them belongs to."""
-    roles = Roles(
-        **{key: value for key, value in vars(data).items() if key not in ("path", "sheet")}
-    )
+    given = {key: value for key, value in vars(data).items() if key not in ("path", "sheet")}
+    roles = Roles(**given | {"na": list(map(label, data.na))})
     table = _open(data, roles)
     cohort = read_cohort(table, roles)
-    return cohort, assign_parts(table, data.split, cohort.events, cohort.coding.causes, seed)
+    outcomes = cohort.events, cohort.subjects, cohort.coding.causes
+    return cohort, assign_parts(table, data.split, *outcomes, seed)
 
 
 def _open(data: TableData, roles: Roles) -> Table:
@@ -133,7 +133,8 @@ def _score(config: SurvivalConfig, test: Cohort, curves: Curves) -> dict[str, An
     scores = all_scores(*judged)
     result = by_name(scores.values())
     if config.bootstrap:
-        result["intervals"] = by_name(all_intervals(*judged, config.bootstrap, config.seed))
+        intervals = all_intervals(*judged, test.subjects, config.bootstrap, config.seed)
+        result["intervals"] = by_name(intervals)
     return result
 
 

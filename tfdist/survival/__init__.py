@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tfdist.survival import _outcomes
 from tfdist.survival._bootstrap import bootstrap_interval
 from tfdist.survival._brier import brier_score, integrated_brier_score
-from tfdist.survival._calibration import Calibration, calibration
+from tfdist.survival._calibration import Calibration, calibration, calibration_interval
 from tfdist.survival._callbacks import ValidationConcordance
 from tfdist.survival._concordance import concordance_td, harrell_concordance, uno_concordance
 from tfdist.survival._curves import Curves
@@ -32,6 +32,7 @@ __all__ = [
     "bootstrap_interval",
     "brier_score",
     "calibration",
+    "calibration_interval",
     "concordance_td",
     "harrell_concordance",
     "integrated_brier_score",

@@ -19,8 +19,12 @@ def bootstrap_interval(
     resamples: int = 200,
     confidence: float = 0.95,
     seed: int = 0,
+    groups: ArrayLike | None = None,
 ) -> np.ndarray:
     """The (low, high) percentiles of `score(*columns)`, over rows drawn with replacement.
+
+    Rows with the same value in `groups`, such as those of one subject, are drawn together. The
+    interval is widened, if need be, to hold the score of the rows themselves.
 
     A draw that cannot be scored, such as one with no event, is passed over. If that is so for a
     tenth of them, the interval is NaN.
@@ -31,12 +35,29 @@ def bootstrap_interval(
             "number between 0 and 1."
         )
     arrays: list[Any] = [each if isinstance(each, Curves) else np.asarray(each) for each in columns]
-    scores = np.full((resamples, *np.shape(score(*arrays))), np.nan)
-    rng, rows = np.random.default_rng(seed), len(arrays[0])
+    estimate, rng = score(*arrays), np.random.default_rng(seed)
+    draw = _drawer(len(arrays[0]), groups)
+    scores = np.full((resamples, *np.shape(estimate)), np.nan)
     for number in range(resamples):
-        drawn = rng.integers(rows, size=rows)
+        drawn = draw(rng)
         with contextlib.suppress(InputError):
             scores[number] = score(*(array[drawn] for array in arrays))
     enough = np.isnan(scores).mean(axis=0) < 0.1
     tails = [(1 - confidence) / 2, (1 + confidence) / 2]
-    return np.where(enough, np.nanquantile(np.where(enough, scores, 0), tails, axis=0), np.nan)
+    low, high = np.nanquantile(np.where(enough, scores, 0), tails, axis=0)
+    return np.where(enough, [np.minimum(low, estimate), np.maximum(high, estimate)], np.nan)
+
+
+def _drawer(rows: int, groups: ArrayLike | None) -> Callable[[np.random.Generator], np.ndarray]:
+    """A function that draws as many groups as there are, and returns their rows."""
+    labels = np.arange(rows) if groups is None else np.asarray(groups)
+    if labels.shape != (rows,):
+        raise InputError(f"groups has shape {labels.shape}. Pass a value for each of {rows} rows.")
+    group = np.unique(labels, return_inverse=True)[1]
+
+    def draw(rng: np.random.Generator) -> np.ndarray:
+        count = group.max() + 1
+        times_drawn = np.bincount(rng.integers(count, size=count), minlength=count)
+        return np.repeat(np.arange(rows), times_drawn[group])
+
+    return draw

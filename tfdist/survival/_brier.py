@@ -68,11 +68,7 @@ def integrated_brier_score(
         from scipy import integrate
 
     duration, _ = scorable_outcomes(durations, events)
-    if at is None and duration.min() == duration.max():
-        raise InputError("Every duration is the same, so there is no span to integrate over.")
-    points = (
-        np.linspace(duration.min(), duration.max(), 100) if at is None else increasing(at, "at")
-    )
+    points = integration_times(duration) if at is None else increasing(at, "at")
     if len(points) < 2:
         raise InputError("at needs two or more times to integrate over.")
     scores = brier_score(
@@ -80,6 +76,12 @@ def integrated_brier_score(
     )
     rule = integrate.simpson if convention == "pycox" else integrate.trapezoid
     return float(rule(scores, x=points) / (points[-1] - points[0]))
+
+
+def integration_times(duration: np.ndarray) -> np.ndarray:
+    if duration.min() == duration.max():
+        raise InputError("Every duration is the same, so there is no span to integrate over.")
+    return np.linspace(duration.min(), duration.max(), 100)
 
 
 def _inverse(probability: np.ndarray) -> np.ndarray:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
+from tfdist.survival._bootstrap import bootstrap_interval
 from tfdist.survival._observed import aalen_johansen
 from tfdist.survival._outcomes import one_number_a_row, scorable_outcomes
 
@@ -51,11 +53,61 @@ def calibration(
         raise InputError(
             f"time is {time}, but these rows are followed from 0 to {duration.max():g}."
         )
+    return _compare(duration, event, predicted, _group(predicted, groups), time, cause)
+
+
+def calibration_interval(
+    durations: ArrayLike,
+    events: ArrayLike,
+    incidence: ArrayLike,
+    time: float,
+    *,
+    cause: int | None = None,
+    subjects: ArrayLike | None = None,
+    resamples: int = 200,
+    seed: int = 0,
+) -> np.ndarray:
+    """A 95% interval, (low, high), for the `error` of `calibration` with its default groups.
+
+    Noise in the observed probabilities adds to a mean of distances, and resampling adds it again,
+    so the resampled errors lie too high. This resamples the noise instead. The true error is at
+    least the estimate less the noise's mean size, and at most the estimate plus its signed mean.
+    Rows with the same value in `subjects` are drawn together.
+    """
+    whole = calibration(durations, events, incidence, time, cause=cause)
+    gaps, shares = whole.observed - whole.predicted, whole.rows / whole.rows.sum()
+
+    def noise(duration: Any, event: Any, predicted: Any, group: Any) -> list[float]:
+        drawn = _compare(duration, event, predicted, group, time, cause)
+        if len(drawn.rows) < len(gaps):
+            raise InputError("This draw has no row of some group.")
+        change = drawn.observed - drawn.predicted - gaps
+        return [shares @ np.abs(change), -shares @ (np.where(gaps < 0, -1, 1) * change)]
+
+    predicted = np.asarray(incidence, np.float64)
+    columns = durations, events, predicted, _group(predicted, None)
+    _, (size, signed) = bootstrap_interval(
+        noise, *columns, resamples=resamples, seed=seed, groups=subjects
+    )
+    return np.clip([whole.error - size, whole.error + signed], 0, 1)
+
+
+def _group(predicted: np.ndarray, groups: int | None) -> np.ndarray:
     if groups is None:
-        groups = int(np.clip(len(event) // ROWS_A_GROUP, 1, MAX_GROUPS))
+        groups = int(np.clip(len(predicted) // ROWS_A_GROUP, 1, MAX_GROUPS))
     if groups < 1:
         raise InputError(f"groups is {groups}. It must be 1 or more.")
-    group = np.searchsorted(np.quantile(predicted, np.arange(1, groups) / groups), predicted)
+    return np.searchsorted(np.quantile(predicted, np.arange(1, groups) / groups), predicted)
+
+
+def _compare(
+    duration: np.ndarray,
+    event: np.ndarray,
+    predicted: np.ndarray,
+    group: np.ndarray,
+    time: float,
+    cause: int | None,
+) -> Calibration:
     members = [group == each for each in np.unique(group)]
     return Calibration(
         float(time),

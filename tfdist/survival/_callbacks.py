@@ -13,10 +13,14 @@ from tfdist.survival._grid import TimeGrid
 from tfdist.survival._outcomes import scorable_outcomes
 from tfdist.survival._scores import mean_concordance
 
+# Bounds the cost of an epoch's score on a large table.
+_MOST_TIMES = 1000
+
 
 class ValidationConcordance(keras.callbacks.Callback):
-    """Logs `val_concordance` each epoch: Antolini's, exact, and averaged over the causes.
+    """Logs `val_concordance` each epoch: Antolini's, averaged over the causes.
 
+    It is exact for up to 1,000 distinct durations; beyond that, neighbouring events share a time.
     List it before the callback that reads it: `EarlyStopping("val_concordance", mode="max")`.
     """
 
@@ -47,7 +51,7 @@ class ValidationConcordance(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
         outputs = self.outputs()
         logs["val_concordance"] = (
-            mean_concordance(*self._outcomes, self._grid.curves(outputs))
+            mean_concordance(*self._outcomes, self._grid.curves(outputs), _MOST_TIMES)
             if np.isfinite(outputs).all()
             else np.nan
         )

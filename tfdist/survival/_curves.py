@@ -24,6 +24,9 @@ class Curves:
     def __getitem__(self, rows: np.ndarray | slice) -> Curves:
         return Curves(self.edges, self.cumulative[:, :, rows])
 
+    def __len__(self) -> int:
+        return self.cumulative.shape[2]
+
     @property
     def num_causes(self) -> int:
         return self.cumulative.shape[1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 import tfdist
 from tfdist import run_folder
-from tfdist.errors import InputError, did_you_mean
+from tfdist.errors import InputError, did_you_mean, warn
 from tfdist.survival import _plots, _scores
 from tfdist.survival._calibration import Calibration
 from tfdist.survival._curves import Curves, as_times
@@ -23,9 +23,9 @@ from tfdist.survival._fitted import Fitted
 from tfdist.survival._grid import TimeGrid
 from tfdist.survival._settings import Settings
 from tfdist.survival._training import train
-from tfdist.tables.cohort import Roles, read_cohort, read_features, read_like
+from tfdist.tables.cohort import Cohort, Roles, read_cohort, read_features, read_like
 from tfdist.tables.events import Cause
-from tfdist.tables.table import from_frame
+from tfdist.tables.table import from_frame, label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,6 +52,9 @@ class DeepHitEstimator(Settings):
         start: str | None = None,
         end: str | None = None,
         censored: Any = (),
+        causes: Any = (),
+        na: Any = (),
+        id: str | None = None,
         categorical: str | Sequence[str] = (),
         drop: str | Sequence[str] = (),
         date_order: str | None = None,
@@ -65,6 +68,10 @@ class DeepHitEstimator(Settings):
             event: The column that says how each row ended: 0 or a cause, yes or no, or a name.
             start, end: Columns of dates, in place of `duration`. Times are then in days.
             censored: The value or values of `event` that mean censored, where that is unclear.
+            causes: The values of `event` that are competing causes, if they are names. A dict
+                from each cause's name to its values merges them: {"death": ["dead", "died"]}.
+            na: Codes for a missing feature, such as 999; or a dict from a column to its codes.
+            id: The column that identifies a subject, whose rows then stay together.
             categorical: Columns of numbers to read as categories.
             drop: Columns to leave out.
             date_order: "dmy", "mdy" or "ymd", for dates in text that do not show it.
@@ -72,7 +79,7 @@ class DeepHitEstimator(Settings):
             fit_arguments: For `tfdist.fit`: `verbose`, `callbacks`, `checkpoint_dir` and the like.
         """
         for name in fit_arguments.keys() - _FIT_ARGUMENTS:
-            choices = ["duration", "event", "validation", *_FIT_ARGUMENTS]
+            choices = ["duration", "event", "causes", "validation", *_FIT_ARGUMENTS]
             hint = " Pass it to DeepHitEstimator(...)." if name in self.get_params() else ""
             raise InputError(f'fit has no argument "{name}".{hint or did_you_mean(name, choices)}')
         lists = {"censored": censored, "categorical": categorical, "drop": drop}
@@ -82,6 +89,9 @@ class DeepHitEstimator(Settings):
             event,
             start,
             end,
+            id=id,
+            causes=_causes(causes),
+            na=_missing_codes(na),
             date_order=date_order,
             **given,
         )
@@ -89,6 +99,8 @@ class DeepHitEstimator(Settings):
         if validation is not None:
             table = from_frame(validation, "The validation frame")
             held_out = read_like(table, cohort.roles, cohort.coding, cohort.holds_numbers)
+        if fit_arguments.get("verbose", "auto") and tfdist.is_chief():
+            print(f"Data: {cohort.reading}")
         self._state, history = train(self, cohort, held_out, **fit_arguments)
         self.plan_ = history.plan
         return self
@@ -142,13 +154,17 @@ class DeepHitEstimator(Settings):
 
     def evaluate(self, frame: pd.DataFrame, bootstrap: int = 0) -> pd.DataFrame:
         """Every score, by cause. So many `bootstrap` resamples add a 95% interval to each."""
-        judged, causes = self._judged(frame), ["any", *self.causes_]
+        cohort, causes = self._cohort(frame), ["any", *self.causes_]
+        judged = cohort.durations, cohort.events, self._fitted.curves(cohort.features)
         scores = _scores.all_scores(*judged)
         keys = [(name, causes[cause or 0]) for name, cause in scores]
         index = pd.MultiIndex.from_tuples(keys, names=["score", "cause"])
         table = pd.DataFrame({"value": list(scores.values())}, index)
         if bootstrap:
-            table[["low", "high"]] = _scores.all_intervals(*judged, bootstrap, self.seed)
+            if cohort.roles.id is not None and cohort.ids is None:
+                warn(f'The frame has no column "{cohort.roles.id}", so each row is drawn alone.')
+            intervals = _scores.all_intervals(*judged, cohort.subjects, bootstrap, self.seed)
+            table[["low", "high"]] = intervals
         return table
 
     def calibration(
@@ -220,13 +236,18 @@ class DeepHitEstimator(Settings):
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
         fitted = self._fitted
-        table, usual = from_frame(frame), fitted.roles.usual_decimal
-        return fitted.curves(read_features(table, fitted.holds_numbers, None, usual))
+        usual, na = fitted.roles.usual_decimal, fitted.roles.na
+        return fitted.curves(
+            read_features(from_frame(frame), fitted.holds_numbers, None, usual, na)
+        )
+
+    def _cohort(self, frame: pd.DataFrame) -> Cohort:
+        fitted = self._fitted
+        return read_like(from_frame(frame), fitted.roles, fitted.coding, fitted.holds_numbers)
 
     def _judged(self, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, Curves]:
-        fitted = self._fitted
-        cohort = read_like(from_frame(frame), fitted.roles, fitted.coding, fitted.holds_numbers)
-        return cohort.durations, cohort.events, fitted.curves(cohort.features)
+        cohort = self._cohort(frame)
+        return cohort.durations, cohort.events, self._fitted.curves(cohort.features)
 
     def _times(self, times: ArrayLike | None) -> np.ndarray:
         at = np.union1d([0], self.grid_.ends) if times is None else as_times(times)
@@ -240,6 +261,21 @@ class _NotFitted(InputError, AttributeError):
 
 def _listed(values: Any) -> list[Any]:
     return list(values) if pd.api.types.is_list_like(values) else [] if values is None else [values]
+
+
+def _causes(causes: Any) -> list[Any]:
+    if not isinstance(causes, Mapping):
+        return _listed(causes)
+    return [(name, _listed(values) or [name]) for name, values in causes.items()]
+
+
+def _missing_codes(na: Any) -> list[str]:
+    """As the command line writes them."""
+    if not isinstance(na, Mapping):
+        return list(map(label, _listed(na)))
+    return [
+        f"{name}={label(code)}" for name, codes in na.items() for code in _listed(codes) or [""]
+    ]
 
 
 def _by_time(values: np.ndarray, times: np.ndarray, frame: pd.DataFrame) -> pd.DataFrame:

@@ -63,6 +63,7 @@ class Fitted:
             "features": encoding.to_json(self.features),
             "columns": {name: None if roles[name] is None else str(roles[name]) for name in names},
             "spelling": {name: roles[name] for name in ("usual_decimal", "usual_date_order")},
+            "na": list(self.roles.na),
             "events": dataclasses.asdict(self.coding),
             "history": self.history,
         }
@@ -75,12 +76,16 @@ class Fitted:
         except (AttributeError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile):
             raise run_folder.damaged(folder / run_folder.MODEL) from None
         try:
-            # Format 1 has only the grid and the features.
+            # Format 1 has only the grid and the features, and format 2 has no missing codes.
             return cls(
                 model,
                 TimeGrid(tuple(map(float, manifest["bin_ends"]))),
                 encoding.from_json(manifest["features"]),
-                Roles(**manifest.get("columns", {}), **manifest.get("spelling", {})),
+                Roles(
+                    **manifest.get("columns", {}),
+                    **manifest.get("spelling", {}),
+                    na=manifest.get("na", ()),
+                ),
                 EventCoding(**manifest.get("events", numbered)),
                 manifest.get("history", {}),
             )

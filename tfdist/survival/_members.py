@@ -47,11 +47,11 @@ class Rows:
         return np.log(np.einsum("rm,rmcb->rcb", shares, np.exp(np.asarray(outputs))) + 1e-30)
 
 
-def held_out(events: np.ndarray, members: int, seed: int) -> np.ndarray:
-    """(rows, members): each member leaves out another fifth of each outcome's rows."""
-    shuffled = np.random.default_rng(seed).permutation(len(events))
-    fold = np.empty(len(events), int)
-    fold[shuffled[np.argsort(events[shuffled], kind="stable")]] = np.arange(len(events)) % FOLDS
+def held_out(outcomes: np.ndarray, members: int, seed: int) -> np.ndarray:
+    """(subjects, members): each member leaves out another fifth of each outcome's subjects."""
+    shuffled = np.random.default_rng(seed).permutation(len(outcomes))
+    fold = np.empty(len(outcomes), int)
+    fold[shuffled[np.argsort(outcomes[shuffled], kind="stable")]] = np.arange(len(fold)) % FOLDS
     return fold[:, None] == np.arange(members) % FOLDS
 
 

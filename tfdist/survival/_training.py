@@ -19,6 +19,7 @@ from tfdist.survival._proportional import fit_hazards
 from tfdist.survival._settings import Settings
 from tfdist.tables.cohort import Cohort
 from tfdist.tables.encoding import Feature, encode, learn_encoding
+from tfdist.tables.subjects import outcome_of_subjects
 
 # The linear models cost rows x inputs^2. Beyond these, they see a sample, or are left out.
 MAX_LINEAR_ROWS, MAX_LINEAR_INPUTS = 20_000, 500
@@ -63,12 +64,28 @@ def _share_out(
     if validation is not None:
         if not validation.events.any():
             raise InputError("The validation rows have no event. Pass more of them, or none.")
+        _refuse_shared_subjects(cohort, validation)
         return whole, rows(validation)
-    if (count := np.count_nonzero(cohort.events)) < FOLDS:
-        raise InputError(f"The table has {count} events. Training needs at least {FOLDS}.")
-    apart = held_out(cohort.events, settings.members, settings.seed)
+    outcomes = outcome_of_subjects(cohort.subjects, cohort.events)
+    if (count := np.count_nonzero(outcomes)) < FOLDS:
+        raise InputError(
+            f"The table has {count} subjects with an event. Training needs at least {FOLDS}."
+        )
+    apart = held_out(outcomes, settings.members, settings.seed)[cohort.subjects]
     seen, unseen = (Rows(whole.x, whole.durations, whole.events, used) for used in (~apart, apart))
     return seen[seen.used.sum(axis=1) > 0], unseen[unseen.used.sum(axis=1) > 0]
+
+
+def _refuse_shared_subjects(cohort: Cohort, validation: Cohort) -> None:
+    if cohort.ids is None:
+        return
+    if validation.ids is None:
+        raise InputError(f'The validation frame has no column "{cohort.roles.id}". Add it.')
+    if shared := sorted(set(cohort.ids) & set(validation.ids)):
+        raise InputError(
+            f'{len(shared):,} subjects, such as "{shared[0][:60]}", have both training and '
+            "validation rows. Put each subject in one frame, or leave out validation."
+        )
 
 
 def _build(settings: Settings, seen: Rows, grid: TimeGrid, num_causes: int) -> DeepHitEnsemble:

@@ -11,9 +11,11 @@ import pandas as pd
 from tfdist.errors import InputError, warn
 from tfdist.tables.dates import ORDERS, time_between
 from tfdist.tables.events import EventCoding, learn_coding
-from tfdist.tables.numbers import decimal_mark, holds_numbers, read_numbers
+from tfdist.tables.missing import check_codes, without_codes
+from tfdist.tables.numbers import decimal_mark, holds_numbers, read_measurements
 from tfdist.tables.screening import screen
 from tfdist.tables.split import looks_like_split
+from tfdist.tables.subjects import read_ids, refuse_start_stop, refuse_unnamed_subjects
 from tfdist.tables.table import Table
 
 
@@ -28,6 +30,8 @@ class Roles:
     split: str | None = None
     id: str | None = None
     censored: Sequence[object] = ()
+    causes: Sequence[object] = ()
+    na: Sequence[str] = ()
     categorical: Sequence[str] = ()
     drop: Sequence[str] = ()
     decimal: str | None = None
@@ -46,17 +50,34 @@ class Roles:
 
 @dataclass(frozen=True)
 class Cohort:
-    """`features` has float columns (NaN if missing) and categorical ones ("" if missing)."""
+    """`features` has float columns (NaN if missing) and categorical ones ("" if missing).
+
+    `ids` identifies each row's subject. Without them, every row is a subject of its own.
+    """
 
     durations: np.ndarray
     events: np.ndarray
     features: pd.DataFrame
     coding: EventCoding
     roles: Roles
+    ids: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray) -> Cohort:
         columns = self.durations[rows], self.events[rows], self.features.iloc[rows]
-        return Cohort(*columns, self.coding, self.roles)
+        ids = None if self.ids is None else self.ids[rows]
+        return Cohort(*columns, self.coding, self.roles, ids)
+
+    @property
+    def subjects(self) -> np.ndarray:
+        """Each row's subject, numbered from 0 in order of appearance."""
+        return np.arange(len(self)) if self.ids is None else pd.factorize(self.ids)[0]
+
+    @property
+    def reading(self) -> str:
+        """How the rows were understood, for the user to check."""
+        subjects = self.subjects.max() + 1
+        of = f" of {subjects:,} subjects" if subjects < len(self) else ""
+        return f"{len(self):,} rows{of}; {self.coding.describe(self.events)}"
 
     @property
     def holds_numbers(self) -> dict[str, bool]:
@@ -74,6 +95,8 @@ def read_cohort(table: Table, roles: Roles) -> Cohort:
         for option, names in (("categorical", roles.categorical), ("drop", roles.drop))
     )
     names = [name for name in table.cells.columns if name not in {*own.values(), *dropped}]
+    check_codes(table, roles.na)
+    table = without_codes(table, roles.na, set(names))
     for name in [name for name in names if looks_like_split(table, name)]:
         advice = f' To split the rows by it, pass --split "{name}".'
         advice *= table.from_file and not roles.split
@@ -83,48 +106,72 @@ def read_cohort(table: Table, roles: Roles) -> Cohort:
     numeric = [name for name in names if name not in categorical and holds_numbers(table, name)]
     mark = _mark(table, roles, own, numeric)
 
-    durations, date_order = _durations(table, own, roles, mark)
-    coding = learn_coding(table, own["event"], roles.censored, mark)
+    starts, durations, date_order = _durations(table, own, roles, mark, roles.na)
+    coding = learn_coding(table, own["event"], roles.censored, roles.causes, mark)
     events = coding.read(table, own["event"])
     fix = (
-        "Correct or empty the cell, or read the column as categories with "
-        f"{table.option('categorical')}, or leave it out with {table.option('drop')}."
+        f"Name the codes for a missing value with {table.option('na')}, or correct the cell, or "
+        f"read the column as categories with {table.option('categorical')}, or leave it out with "
+        f"{table.option('drop')}."
     )
+    numbers = read_measurements(table, numeric, mark, fix, roles.na)
     features = pd.DataFrame(
-        {n: read_numbers(table, n, mark, fix) if n in numeric else table.text(n) for n in names},
+        {name: numbers[name] if name in numbers else table.text(name) for name in names},
         index=table.cells.index,
     )
-    screen(table, features, durations, events)
     roles = replace(roles, usual_decimal=mark, usual_date_order=date_order)
-    return Cohort(durations, events, features, coding, roles)
+    cohort = Cohort(durations, events, features, coding, roles)
+    if "id" in own:
+        cohort = _with_ids(cohort, table, own["id"], starts)
+    else:
+        unnamed = [name for name in table.cells.columns if name not in own.values()]
+        refuse_unnamed_subjects(table, unnamed, features, np.c_[durations, events])
+    screen(table, features, durations, events)
+    return cohort
 
 
 def read_like(
     table: Table, roles: Roles, coding: EventCoding, is_numeric: Mapping[str, bool]
 ) -> Cohort:
-    """More subjects, with the columns and the events that training had."""
-    own = _find_roles(table, replace(roles, split=None, id=None))
-    durations, _ = _durations(table, own, roles, _mark(table, roles, own, []))
-    columns = read_features(table, is_numeric, roles.decimal, roles.usual_decimal)
-    return Cohort(durations, coding.read(table, own["event"]), columns, coding, roles)
+    """More subjects, with the columns and the events that training had. They need no `id`."""
+    id_column = None if roles.id is None else table.spelling(roles.id)
+    own = _find_roles(table, replace(roles, split=None, id=id_column))
+    columns = read_features(table, is_numeric, roles.decimal, roles.usual_decimal, roles.na)
+    table = without_codes(table, roles.na, ())
+    starts, durations, _ = _durations(table, own, roles, _mark(table, roles, own, []), None)
+    cohort = Cohort(durations, coding.read(table, own["event"]), columns, coding, roles)
+    return cohort if id_column is None else _with_ids(cohort, table, id_column, starts)
 
 
 def read_features(
-    table: Table, is_numeric: Mapping[str, bool], decimal: str | None, usual: str | None = None
+    table: Table,
+    is_numeric: Mapping[str, bool],
+    decimal: str | None,
+    usual: str | None = None,
+    na: Sequence[str] = (),
 ) -> pd.DataFrame:
     """These columns of a new table, under the names that they had in training."""
     own = {name: table.find(name, "The model was trained with it.") for name in is_numeric}
     if len(set(own.values())) < len(own):
         absent = next(name for name in own if name != own[name] and own[name] in own)
         raise InputError(f'{table.source} has no column "{absent}", in just this letter case.')
-    numeric = [name for name in is_numeric if is_numeric[name]]
-    mark = decimal or decimal_mark(table, [own[name] for name in numeric], usual)
-    fix = "The column held numbers in training. Correct or empty the cell."
+    table = without_codes(table, na, set(own.values()))
+    numeric = [own[name] for name in is_numeric if is_numeric[name]]
+    mark = decimal or decimal_mark(table, numeric, usual)
+    fix = "The column held numbers in training. Correct or empty the cell"
+    fix += ", or name the codes for a missing value with --na." if table.from_file else "."
+    numbers = read_measurements(table, numeric, mark, fix)
     columns = {
-        name: read_numbers(table, column, mark, fix) if is_numeric[name] else table.text(column)
+        name: numbers[column] if is_numeric[name] else table.text(column)
         for name, column in own.items()
     }
     return pd.DataFrame(columns, index=table.cells.index)
+
+
+def _with_ids(cohort: Cohort, table: Table, column: str, starts: np.ndarray | None) -> Cohort:
+    cohort = replace(cohort, ids=read_ids(table, column))
+    refuse_start_stop(table, column, cohort.subjects, cohort.durations, starts)
+    return cohort
 
 
 def _find_roles(table: Table, roles: Roles) -> dict[str, str]:
@@ -155,12 +202,14 @@ def _mark(table: Table, roles: Roles, own: dict[str, str], numeric: list[str]) -
 
 
 def _durations(
-    table: Table, own: dict[str, str], roles: Roles, mark: str
-) -> tuple[np.ndarray, str | None]:
+    table: Table, own: dict[str, str], roles: Roles, mark: str, codes: Sequence[str] | None
+) -> tuple[np.ndarray | None, np.ndarray, str | None]:
+    """As `time_between`; a column of durations has no starts and no order of dates."""
     if "duration" not in own:
         columns = own["start"], own["end"]
         return time_between(table, columns, roles.date_order, roles.usual_date_order, mark)
-    fix = "A duration is a number of 0 or more, in one unit throughout."
-    durations = read_numbers(table, own["duration"], mark, fix)
-    table.refuse(own["duration"], ~(durations >= 0), f"{fix} Correct or remove the row.")
-    return durations, None
+    column = own["duration"]
+    fix = "A duration is a number of 0 or more, in one unit throughout. Correct or remove the row."
+    durations = read_measurements(table, [column], mark, fix, codes)[column]
+    table.refuse(column, ~(durations >= 0), fix)
+    return None, durations, None

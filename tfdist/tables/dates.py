@@ -30,8 +30,8 @@ _FIX = "Write a whole date, such as 2024-03-31, or remove the row."
 
 def time_between(
     table: Table, columns: tuple[str, str], order: str | None, usual: str | None, mark: str
-) -> tuple[np.ndarray, str | None]:
-    """In days or, between plain numbers such as ages, in their unit; and the dates' order.
+) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """The starts, the durations, and the dates' order. Plain numbers keep their unit; else days.
 
     `order` is the user's word. `usual` is that of the training rows, and settles a doubt.
     """
@@ -47,7 +47,7 @@ def time_between(
     else:
         (first, last), order = _read_dates(table, columns, order, usual)
     table.refuse(end, last < first, f'That is before its "{start}". Correct or remove the row.')
-    return np.round(last - first, 9), order  # rounded, so that equal spans tie
+    return first, np.round(last - first, 9), order  # rounded, so that equal spans tie
 
 
 def _has_date(table: Table, column: str) -> bool:
@@ -83,8 +83,8 @@ def _read_dates(
         for column, differs in zip(columns, readings[order] != readings[rival], strict=True):
             if differs.any():
                 raise InputError(
-                    f"{table.locate(column, differs)} No date shows which part is the day. Set "
-                    f"{table.option('date_order')} to {order} or {rival}."
+                    f"{table.locate_first(column, differs)} No date shows which part is the day. "
+                    f"Set {table.option('date_order')} to {order} or {rival}."
                 )
     return readings[order], None if rivals else order
 

@@ -24,7 +24,7 @@ def _find_header(text: str, expected: Sequence[str]) -> tuple[str, int]:
     best, found = (0, 0), (",", 1)
     for delimiter in DELIMITERS:
         reader = csv.reader(
-            io.StringIO(text[:2_000_000]), delimiter=delimiter, skipinitialspace=True
+            io.StringIO(text[:2_000_000], newline=None), delimiter=delimiter, skipinitialspace=True
         )
         first_line = 1
         try:
@@ -41,7 +41,7 @@ def _rows(
     text: str, delimiter: str, first_line: int, source: str
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with the line on which it starts."""
-    lines = itertools.islice(io.StringIO(text), first_line - 1, None)
+    lines = itertools.islice(io.StringIO(text, newline=None), first_line - 1, None)
     # Strict, or a quote that is never closed would swallow the rows after it.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first_line

@@ -12,12 +12,15 @@ import numpy as np
 import pandas as pd
 
 from tfdist.errors import InputError, warn
-from tfdist.tables.table import first_place
+from tfdist.tables.table import category_key, code_key, first_place
 
 MAX_CATEGORIES = 100
 MAX_MATRIX_CELLS = 250_000_000
 _SKEWED, _KNOTS = 1.0, 33
 _MANY_ROWS = _MANY_LEVELS = 20
+_MOST_ROWS_NAMED = 100
+# In AA, Aa and aa, letter case tells the alleles apart.
+_GENOTYPE = re.compile(r"(?:([a-z])/?\1)*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Numeric:
 
     A skewed one is blended with its rank, so that its crowded end still shows differences:
     `weight` times the standardised number, plus `offsets` interpolated between `knots`.
+    `limits` are the least and the greatest training value; run folders before format 3 lack them.
     """
 
     name: str
@@ -37,6 +41,7 @@ class Numeric:
     weight: float = 1.0
     knots: Sequence[float] = ()
     offsets: Sequence[float] = ()
+    limits: Sequence[float] = ()
 
     @classmethod
     def learn(cls, name: str, values: np.ndarray) -> Numeric:
@@ -47,7 +52,8 @@ class Numeric:
         if not np.isfinite(scale):
             raise InputError(f'Column "{name}" holds numbers too large to scale. Correct them.')
         # Clipped at five standard deviations, so that one outlier cannot decide a prediction.
-        plain = cls(name, median, mean, scale or 1.0, clip=5.0, mark_missing=bool(missing.any()))
+        limits = [float(filled.min()), float(filled.max())]
+        plain = cls(name, median, mean, scale or 1.0, 5.0, bool(missing.any()), limits=limits)
         knots = np.unique(np.quantile(filled, np.linspace(0, 1, _KNOTS), method="nearest"))
         if len(knots) <= 2 or abs(np.mean(((filled - mean) / plain.scale) ** 3)) <= _SKEWED:
             return plain
@@ -79,10 +85,20 @@ class Numeric:
                 f'Column "{self.name}" is empty in {len(empty):,} of {len(cells):,} rows, first on '
                 f"{first_place(empty)}, unlike the training rows. Their median stands in."
             )
-        if ((cells - self.mean).abs() > self.clip * self.scale).mean() > 0.5:
+        if self.limits:
+            (low, high), seen = self.limits, "range was {:.6g} to {:.6g}".format(*self.limits)
+            far = cells[(cells - (low + high) / 2).abs() > high - low]
+        else:
+            seen = f"mean was {self.mean:.4g}"
+            far = cells[(cells - self.mean).abs() > self.clip * self.scale]
+        if len(far):
+            place, named = far.index.name or "row", far.iloc[:_MOST_ROWS_NAMED]
+            rows = ", ".join(f"{place} {row} ({value:.6g})" for row, value in named.items())
+            more = f" and {len(far) - len(named):,} more" if len(far) > len(named) else ""
             warn(
-                f'Column "{self.name}" lies far from the training rows, whose mean was '
-                f"{self.mean:.4g}, so it is clipped. Check its unit."
+                f'Column "{self.name}" lies far outside the training rows, whose {seen}, in '
+                f"{len(far):,} of {len(cells):,} rows: {rows}{more}. Do not trust their "
+                "predictions. Check its unit, and whether that is a code for a missing value."
             )
 
     def _standardised(self, values: np.ndarray) -> np.ndarray:
@@ -101,27 +117,39 @@ class Categorical:
         return len(self.levels)
 
     def encode(self, cells: pd.Series) -> np.ndarray:
-        exact = {level: index for index, level in enumerate(self.levels)}
-        folded = {_plain(level): index for level, index in exact.items()}
-        if len(folded) < len(exact):
-            folded = {}  # Letter case told levels apart in training, as in genotypes AA and Aa.
-        known = [exact.get(cell, folded.get(_plain(cell), -1)) for cell in cells.cat.categories]
-        index = np.array(known)[cells.cat.codes.to_numpy()]
+        known = np.full(len(cells.cat.categories), -1)
+        # Each key overlooks more than the last, and serves only if it still tells the levels apart.
+        for key in (str, str.casefold, category_key, code_key):
+            numbers = {key(level): number for number, level in enumerate(self.levels)}
+            if len(numbers) == len(self.levels):
+                found = [numbers.get(key(cell), -1) for cell in cells.cat.categories]
+                known = np.where(known < 0, found, known)
+        index = known[cells.cat.codes.to_numpy()]
         unseen = cells[index < 0]
         if len(unseen):
+            firsts = unseen[~unseen.duplicated().to_numpy()].iloc[:_MANY_LEVELS]
+            listed = ", ".join(
+                f'"{cell[:60]}" on {first_place(firsts.iloc[number:])}'
+                for number, cell in enumerate(firsts)
+            )
             warn(
                 f'Column "{self.name}" has a value that no training row had in {len(unseen):,} of '
-                f'its rows, first "{unseen.iloc[0][:60]}" on {first_place(unseen)}. '
-                "These count as none of the known categories."
+                f"its rows, first {listed}. These count as none of the known categories."
             )
         return index[:, None] == np.arange(self.width)
 
 
-def _plain(level: str) -> str:
-    """Without what one program writes otherwise than the next: "A" and "a", "1.0" and "1"."""
-    if number := re.fullmatch(r"(-?[0-9]+)[.,]([0-9]*?)0*", level):
-        return f"{number[1]}.{number[2]}".removesuffix(".")
-    return {"true": "1", "false": "0"}.get(level.casefold(), level.casefold())
+def _in_one_spelling(name: str, cells: pd.Series) -> pd.Series:
+    """Give each category its commonest spelling."""
+    counts = {cell: count for cell, count in cells.value_counts().items() if count}
+    spellings = sorted(counts, key=lambda cell: (counts[cell], cell))
+    commonest = {category_key(cell): cell for cell in spellings}
+    if len(commonest) == len(spellings):
+        return cells
+    if all(map(_GENOTYPE.fullmatch, spellings)):
+        warn(f'Column "{name}" is read as genotypes, which differ in letter case.')
+        return cells
+    return cells.astype(object).map(lambda cell: commonest[category_key(cell)]).astype("category")
 
 
 Feature = Numeric | Categorical
@@ -133,6 +161,8 @@ def learn_encoding(training_rows: pd.DataFrame) -> list[Feature]:
     # In order of name, so that the order of a table's columns does not change the model.
     for name in sorted(training_rows.columns, key=lambda name: (name.casefold(), name)):
         cells = training_rows[name]
+        if cells.dtype == "category":
+            cells = _in_one_spelling(name, cells)
         if cells.nunique(dropna=False) < 2:
             warn(f'Column "{name}" is the same in every training row, and is left out.')
         elif not isinstance(cells.dtype, pd.CategoricalDtype):
@@ -144,9 +174,7 @@ def learn_encoding(training_rows: pd.DataFrame) -> list[Feature]:
                 "it, make it plain numbers."
             )
         else:
-            levels = sorted(cells.unique(), key=lambda level: (level.casefold(), level))
-            if len({level.casefold() for level in levels}) < len(levels):
-                warn(f'Column "{name}" has categories that differ only in letter case.')
+            levels = sorted(cells.unique(), key=lambda level: (category_key(level), level))
             if sum(level[:1].isdigit() for level in levels) > _MANY_LEVELS:
                 warn(
                     f'Column "{name}" is read as {len(levels)} categories, such as '

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from tfdist.errors import InputError, warn
+from tfdist.errors import InputError
 from tfdist.tables.numbers import holds_numbers, read_numbers
 from tfdist.tables.table import Table, fold, label
 
 MAX_CAUSES = 20
-_FEW_ROWS = 3
 
 Cause = int | str
 
@@ -21,41 +21,58 @@ _AS_NUMBER = dict.fromkeys(["true", "yes", "y"], "1")
 _AS_NUMBER |= dict.fromkeys(["false", "no", "n"], "0")
 _SAYS_CENSORED = re.compile(r"(right )?cens(or|ored|oring)?")
 _SAYS_NO_EVENT = re.compile(r"alive|living|none|no event|event free")
-_NAMED_FOR_SURVIVORS = re.compile("cens|alive|living|survived|survivor|free")
+_NAMED_FOR_SURVIVORS = re.compile(r"(?<!li)cens|cnsr|alive|living|surviv(ed|ing|or|al$)|free")
 # Each is a cause in one study and censoring in another.
-_DOUBTFUL = re.compile(r"\b(alive|cens|drop|end of|lost|ltfu|missing|no\b|ongoing|unknown|withdr)")
+_DOUBTFUL = re.compile(
+    r"\b(alive|cens|drop|end of|lost|lt?fu|missing|no\b|not\b|ongoing|unknown|withdr)"
+)
 _CODES = "Write 0 for censored, and 1 for the event or 1, 2, ... for competing causes."
 
 
 @dataclass(frozen=True)
 class EventCoding:
-    """Cause number k, counted from 1, is `causes[k - 1]`."""
+    """Cause number k, counted from 1, is `causes[k - 1]`.
+
+    `values[k - 1]` are the cells that stand for it; run folders before format 3 have none.
+    """
 
     censored: list[str]
     causes: list[Cause]
+    values: list[list[str]] = field(default_factory=list)
 
     def number(self, cause: object) -> int | None:
         numbers = {_key(each): number for number, each in enumerate(self.causes, start=1)}
         return numbers.get(_key(cause))
 
     def read(self, table: Table, column: str) -> np.ndarray:
-        ends = set(map(_key, self.censored))
-        events = table.map(
-            column, lambda cell: 0 if _key(cell) in ends else self.number(cell) or -1
-        )
+        groups = enumerate([self.censored, *self.values])
+        numbers = {_key(value): number for number, group in groups for value in group}
+        events = table.map(column, lambda cell: numbers.get(_key(cell), self.number(cell) or -1))
         table.refuse(column, events < 0, f"The values known are: {self}.")
         return events
 
+    def describe(self, events: np.ndarray | None = None) -> str:
+        """The reading in words, with the number of rows of each outcome if `events` are given."""
+        outcomes = [", ".join(self.censored) or "none", *map(str, self.causes)]
+        for number, group in enumerate(self.values, start=1):
+            if list(map(_key, group)) != [_key(outcomes[number])]:
+                outcomes[number] += f" = {' + '.join(group)}"
+        if events is not None:
+            counts = np.bincount(events, minlength=len(outcomes))
+            outcomes = [f"{each} ({n:,} rows)" for each, n in zip(outcomes, counts, strict=True)]
+        plural = "s" if len(self.causes) > 1 else ""
+        return f"censored: {outcomes[0]}; cause{plural}: {', '.join(outcomes[1:])}"
+
     def __str__(self) -> str:
-        causes = ", ".join(map(str, self.causes))
-        return (
-            f"censored: {', '.join(self.censored)}; cause{'s' * (len(self.causes) > 1)}: {causes}"
-        )
+        return self.describe()
 
 
-def learn_coding(table: Table, column: str, censored: Sequence[object], mark: str) -> EventCoding:
+def learn_coding(
+    table: Table, column: str, censored: Sequence[object], listed: Sequence[object], mark: str
+) -> EventCoding:
+    """`listed` has the user's causes: each a value, NAME=VALUE+VALUE, or (name, values)."""
     table.refuse(column, table.text(column) == "", "Say how the row ended, or remove it.")
-    if holds_numbers(table, column) and not censored:
+    if holds_numbers(table, column) and not censored and not listed:
         numbers = read_numbers(table, column, mark, _CODES)
         table.refuse(column, ~np.isin(numbers, np.arange(MAX_CAUSES + 1)), _how(table, _CODES))
     spellings = {_key(cell): cell for cell in sorted(table.text(column).categories)}
@@ -63,61 +80,110 @@ def learn_coding(table: Table, column: str, censored: Sequence[object], mark: st
         spellings, key=lambda key: (not key.isdecimal(), key.isdecimal() and int(key), key)
     )
     where = f'{table.source}: column "{column}"'
-    holds = ", ".join(key if key.isdecimal() else f'"{spellings[key][:40]}"' for key in keys[:25])
+    shown = {
+        key: key if cell[0].isdecimal() and key.isdecimal() else f'"{cell[:40]}"'
+        for key, cell in spellings.items()
+    }
+    holds = ", ".join(shown[key] for key in keys[:25])
 
-    ends = [_key(value) for value in censored] or _plainly_censored(keys)
-    for value in censored:
+    groups = [_group(entry, keys) for entry in listed]
+    # A column of 1s alone has no 0, but "censored=0" still says what its 1s mean.
+    named = [("censored", each) for each in censored if (keys, _key(each)) != (["1"], "0")]
+    named += [("causes", value) for _, values in groups for value in values]
+    for option, value in named:
         if _key(value) not in keys:
             raise InputError(
-                f'{where} has no value "{value}". '
-                f"Check {table.option('censored')}; it holds {holds}."
+                f'{where} has no value "{value}". Check {table.option(option)}; it holds {holds}.'
             )
+    taken = [_key(value) for _, values in groups for value in values]
+    ends = list(dict.fromkeys(map(_key, censored)))
+    for used in ([*ends, *taken], [_key(name) for name, _ in groups]):
+        if twice := [key for key, count in Counter(used).items() if count > 1]:
+            raise InputError(
+                f"{table.option('causes')} and {table.option('censored')} name "
+                f'"{spellings.get(twice[0], twice[0])}" twice. Give it one meaning.'
+            )
+    for_survivors = _NAMED_FOR_SURVIVORS.search(fold(column)) and keys[-1].isdecimal()
+    if for_survivors and not ends and not listed:
+        option = "--censored " if table.from_file else "censored="
+        raise InputError(
+            f"{where} holds {holds}, and its name suggests that 1, or yes, means no event, as in "
+            f"CDISC's CNSR. If so, pass {option}1, with any other codes for censoring. If 1 means "
+            f"an event, pass {option}0."
+        )
+    if not ends and listed and len(taken) == len(keys):
+        return EventCoding([], *_named(groups, where))  # no row is censored
+    guess = _plainly_censored([key for key in keys if key not in taken])
+    ends = ends or [key for key in guess if key not in taken]
+    others = [key for key in keys if key not in ends and key not in taken]
+    # In CNSR, 0 is the event, and 2 is another reason for censoring.
+    unclear = len(others) > 1 and (not others[-1].isdecimal() or (for_survivors and "0" in others))
     if not ends:
         raise InputError(
             f"{where} holds {holds}{' and no 0' * ('0' not in keys and keys[0].isdecimal())}, so "
             f"it is unclear which rows are censored. {_how(table, '')}"
+            + (f" {_how_to_list(table)}" if unclear and len(keys) > 2 else "")
         )
-    causes = [int(key) if key.isdecimal() else spellings[key] for key in keys if key not in ends]
-    if not causes:
-        raise InputError(f"{where} has no events: every row is censored. {_CODES}")
-    if len(causes) > MAX_CAUSES:
-        raise InputError(f"{where} has {len(causes):,} causes; the limit is {MAX_CAUSES}.")
-    coding = EventCoding([spellings.get(key, key) for key in ends], causes)
-    if not censored:
-        _check_guess(table, column, coding)
-    if len(causes) > 1:
-        counts = np.bincount(coding.read(table, column), minlength=len(causes) + 1)[1:]
-        for cause, count in zip(causes, counts, strict=True):
-            if isinstance(cause, str) and count < _FEW_ROWS < len(table.cells) / 10:
-                warn(
-                    f'"{cause[:60]}" counts as a cause of its own, but only {count} rows of column '
-                    f'"{column}" have it. If it is a slip, correct it.'
-                )
+    if unclear or (listed and others):
+        left = ", ".join(shown[key] for key in others[:25])
+        raise InputError(
+            f"{where} holds {holds}. It is unclear what to make of {left}: a cause of its own, "
+            f"another name for one, or censoring. {_how(table, '')} {_how_to_list(table)}"
+        )
+    coding = EventCoding(
+        [spellings.get(key, key) for key in ends],
+        *_named(groups or [(spellings[key], [spellings[key]]) for key in others], where),
+    )
+    if not censored and not listed and ends == ["0"]:
+        _refuse_gap(table, column, coding)
     return coding
+
+
+def _named(groups: list[tuple[str, list[str]]], where: str) -> tuple[list[Cause], list[list[str]]]:
+    if not groups:
+        raise InputError(f"{where} has no events: every row is censored. {_CODES}")
+    if len(groups) > MAX_CAUSES:
+        raise InputError(f"{where} has {len(groups):,} causes; the limit is {MAX_CAUSES}.")
+    causes = [int(_key(name)) if _key(name).isdecimal() else name for name, _ in groups]
+    return causes, [values for _, values in groups]
+
+
+def _group(entry: object, keys: list[str]) -> tuple[str, list[str]]:
+    """A cause's name and its values. A value of the column may itself have a "=" or a "+"."""
+    if isinstance(entry, tuple):
+        return label(entry[0]), list(map(label, entry[1]))
+    text = label(entry).strip()
+    if _key(text) in keys:
+        return text, [text]
+    name, joined = text.split("=", 1) if "=" in text else ("", text)
+    values = [each.strip() for each in ([joined] if _key(joined) in keys else joined.split("+"))]
+    return name.strip() or values[0], values
 
 
 def _plainly_censored(keys: list[str]) -> list[str]:
     """Nothing where that is in doubt."""
     if all(key.isdecimal() for key in keys):
-        return ["0"] if keys[0] == "0" or keys == ["1"] else []
+        return ["0"] if "0" in keys or keys == ["1"] else []
     ends = [key for key in keys if _SAYS_CENSORED.fullmatch(key) or _SAYS_NO_EVENT.fullmatch(key)]
     others = [key for key in keys if key not in ends]
     return [] if any(key == "0" or _DOUBTFUL.search(key) for key in others) else ends
 
 
-def _check_guess(table: Table, column: str, coding: EventCoding) -> None:
-    if coding.censored[0].isdecimal():
-        # A gap suggests a code for "unknown", such as 9.
-        gap = next(code for code in range(1, MAX_CAUSES + 2) if code not in coding.causes)
-        beyond = table.map(column, lambda cell: int(_key(cell)) > gap)
-        fix = f"If the other values are causes all the same, set {table.option('censored')} to 0."
-        table.refuse(column, beyond, f"No row has cause {gap}. {_CODES} {fix}")
-    by_name = len(coding.causes) > 1 and isinstance(coding.causes[-1], str)
-    says_so = any(_SAYS_CENSORED.fullmatch(_key(value)) for value in coding.censored)
-    if (by_name and not says_so) or (
-        _NAMED_FOR_SURVIVORS.search(fold(column)) and coding.causes == [1]
-    ):
-        warn(f'Column "{column}" is read so: {coding}. {_how(table, "If that is wrong:")}')
+def _refuse_gap(table: Table, column: str, coding: EventCoding) -> None:
+    """A gap among the causes' numbers suggests a code for "unknown", such as 9."""
+    gap = next(code for code in range(1, MAX_CAUSES + 2) if code not in coding.causes)
+    beyond = table.map(column, lambda cell: int(_key(cell)) > gap)
+    fix = f"If the other values are causes all the same, set {table.option('censored')} to 0."
+    table.refuse(column, beyond, f"No row has cause {gap}. {_CODES} {fix}")
+
+
+def _how_to_list(table: Table) -> str:
+    example = (
+        '--causes "relapse,death=dead+died"'
+        if table.from_file
+        else 'causes={"relapse": "relapse", "death": ["dead", "died"]}'
+    )
+    return f"List the causes, joining the values that mean the same one, as in {example}."
 
 
 def _how(table: Table, lead: str) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from bs4.dammit import UnicodeDammit
 
 from tfdist.errors import InputError
 from tfdist.tables.delimited import parse_table
 from tfdist.tables.layout import HEADER_WITHIN_ROWS, from_rows, header_score, require_narrow
-from tfdist.tables.table import ERROR_CELL, Table, from_frame, label
+from tfdist.tables.table import Table, from_frame, label
 
 MAX_BYTES = 100_000_000
 MAX_PARQUET_CELLS = 100_000_000
@@ -35,13 +36,13 @@ def read_table(path: Path, expected: Sequence[str], sheet: str | None = None) ->
         )
     if suffix in (".parquet", ".pq"):
         return _read_parquet(path)
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
+    # The encodings that Excel saves: UTF-16 by its byte-order mark, else the first that fits.
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    if "\0" in text:
         raise InputError(
-            f'{path} is not UTF-8 text. Save or export it as "CSV UTF-8"; or, if it is an Excel or '
-            "Parquet file, end its name in .xlsx or .parquet."
-        ) from None
+            f'{path} is not a text file. Save or export it as "CSV UTF-8"; or, if it is an Excel '
+            "or Parquet file, end its name in .xlsx or .parquet."
+        )
     return parse_table(text, str(path), expected)
 
 
@@ -88,9 +89,22 @@ def _find_sheet(
 
 def _sheet_rows(book: pd.ExcelFile, name: str, count: int | None = None) -> list[list[str]]:
     sheet = book.parse(name, header=None, dtype=object, na_filter=False, nrows=count)
-    # With no filter, NaN stands only for a formula's error, such as #DIV/0!.
-    rows = sheet.to_numpy().tolist()
-    return [[ERROR_CELL if pd.isna(cell) else label(cell) for cell in row] for row in rows]
+    cells = sheet.to_numpy(copy=True)
+    # With no filter, NaN stands only for a formula's error. pandas does not say for which.
+    if (failed := pd.isna(cells)).any():
+        cells[failed] = _error_texts(book, name, np.argwhere(failed).tolist())
+    return [list(map(label, row)) for row in cells.tolist()]
+
+
+def _error_texts(book: pd.ExcelFile, name: str, places: list[list[int]]) -> list[str]:
+    """What the spreadsheet shows at each (row, column), such as #N/A or #DIV/0!."""
+    if book.engine == "xlrd":
+        from xlrd import error_text_from_code
+
+        sheet = book.book.sheet_by_name(name)
+        return [error_text_from_code[sheet.cell_value(*place)] for place in places]
+    rows = list(book.book[name].iter_rows(max_row=places[-1][0] + 1, values_only=True))
+    return [rows[row][column] for row, column in places]
 
 
 def _read_parquet(path: Path) -> Table:

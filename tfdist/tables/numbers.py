@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tfdist.errors import InputError
+from tfdist.tables.missing import far_off_codes, has_no_codes
 from tfdist.tables.table import Table
 
 
@@ -27,6 +28,7 @@ _TO_PYTHON = {
 }
 # Among numbers these stand for a missing value. Among texts "-" is often the opposite of "+".
 _NO_NUMBER = ("", ".", "?", "-", "\u2013", "\u2014")
+_MANY_NUMBERS, _FEW_WORDS, _MOST_COLUMNS_LISTED = 10, 5, 20
 # Wider than a number: 12%, $5, <0.1 and (3) are meant as numbers too, and must not turn into
 # categories unnoticed.
 _MEANT_AS_NUMBER = re.compile(
@@ -35,11 +37,15 @@ _MEANT_AS_NUMBER = re.compile(
 
 
 def holds_numbers(table: Table, column: str) -> bool:
-    """Whether half or more of the cells with a value are meant as numbers."""
+    """Whether half of its filled cells are meant as numbers, or all but a few distinct texts."""
     if table.is_typed(column):
         return True
-    numbers = table.map(column, lambda cell: bool(_MEANT_AS_NUMBER.fullmatch(cell)))
-    return bool(2 * numbers.sum() >= (~table.text(column).isin(_NO_NUMBER)).sum())
+    cells = table.text(column)
+    is_number = np.array([bool(_MEANT_AS_NUMBER.fullmatch(cell)) for cell in cells.categories])
+    is_word = ~is_number & ~cells.categories.isin(_NO_NUMBER)
+    if is_number.sum() >= _MANY_NUMBERS and is_word.sum() <= _FEW_WORDS:
+        return True  # a measurement that is mostly "Unknown"
+    return bool(is_number[cells.codes].sum() >= is_word[cells.codes].sum())
 
 
 def decimal_mark(table: Table, columns: Iterable[str], usual: str | None = None) -> str:
@@ -51,7 +57,7 @@ def decimal_mark(table: Table, columns: Iterable[str], usual: str | None = None)
     for column in (column for column in columns if not table.is_typed(column)):
         marks = table.map(column, _mark_shown)
         for mark in set(marks.tolist()) - {""} - set(shown):
-            shown[mark] = table.locate(column, marks == mark)
+            shown[mark] = table.locate_first(column, marks == mark)
     fix = 'Pass --decimal "." or --decimal ",".' if table.from_file else "Make it a float column."
     if "." in shown and "," in shown:
         raise InputError(
@@ -78,12 +84,45 @@ def _mark_shown(cell: str) -> str:
 
 def read_numbers(table: Table, column: str, mark: str, fix: str) -> np.ndarray:
     """The column as floats, with NaN for a missing cell. Any other cell is refused."""
-    if table.is_typed(column):
-        values = table.cells[column].to_numpy(np.float64)
-    else:
-        values = table.map(column, functools.partial(_to_float, mark=mark))
+    values = _parse(table, column, mark)
     table.refuse(column, np.isinf(values), f"That is not a plain number. {fix}")
     return values
+
+
+def read_measurements(
+    table: Table, columns: Iterable[str], mark: str, fix: str, codes: Sequence[str] | None = None
+) -> dict[str, np.ndarray]:
+    """`read_numbers` for many columns, with one refusal that lists what is wrong in all of them.
+
+    Given the user's missing `codes`, it also refuses far-off numbers that look like further ones.
+    """
+    numbers = {column: _parse(table, column, mark) for column in columns}
+    problems, suspect = [], None
+    for column, values in numbers.items():
+        wrong = np.isinf(values)
+        if codes is not None and not has_no_codes(table, codes, column):
+            far_off = far_off_codes(values)
+            wrong, suspect = wrong | far_off, suspect or (column if far_off.any() else None)
+        if wrong.any():
+            problems.append(table.locate(column, wrong))
+    if len(problems) > _MOST_COLUMNS_LISTED:
+        more = len(problems) - _MOST_COLUMNS_LISTED
+        problems[_MOST_COLUMNS_LISTED:] = [f"So it is in {more:,} more columns."]
+    if problems:
+        cause = "That is not a plain number"
+        if suspect:
+            cause += ", or lies far from the rest and looks like a code for a missing value"
+            real = f'--na "{suspect}="' if table.from_file else f'na={{"{suspect}": []}}'
+            fix += f" If the far-off numbers of a column are real, say so as in {real}."
+        raise InputError(("\n" if problems[1:] else " ").join([*problems, f"{cause}. {fix}"]))
+    return numbers
+
+
+def _parse(table: Table, column: str, mark: str) -> np.ndarray:
+    """With infinity for a cell that is no number."""
+    if table.is_typed(column):
+        return table.cells[column].to_numpy(np.float64)
+    return table.map(column, functools.partial(_to_float, mark=mark))
 
 
 def _to_float(cell: str, mark: str) -> float:

@@ -29,8 +29,8 @@ def screen(table: Table, features: pd.DataFrame, durations: np.ndarray, events: 
     for name, cells in features.items():
         sample = cells.iloc[rows]
         if _is_identifier(name, cells):
-            carry = ", or carry it to the predictions with --id" if table.from_file else ""
-            warn(f'Column "{name}" looks like an identifier. If it is, {drop}{carry}.')
+            carry = f"or name it with {table.option('id')}"
+            warn(f'Column "{name}" looks like an identifier. If it is, {drop}, {carry}.')
         elif sign := _follows_outcome(sample, time, had_event) or _decides_event(sample, had_event):
             warn(
                 f'Column "{name}" may give the outcome away: {sign}. Unless it was known when '

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfdist.errors import InputError
-from tfdist.tables.table import Table
+from tfdist.tables.subjects import outcome_of_subjects
+from tfdist.tables.table import Table, category_key
 
 TRAIN, VALIDATION, TEST = PARTS = "train", "validation", "test"
 HELD_OUT_SHARE = 0.2
@@ -22,25 +23,40 @@ _PART_OF_LABEL = {
 def looks_like_split(table: Table, column: str) -> bool:
     if table.is_typed(column):
         return False
-    parts = {_PART_OF_LABEL.get(cell.casefold()) for cell in table.text(column).categories}
+    parts = {_PART_OF_LABEL.get(category_key(cell)) for cell in table.text(column).categories}
     return TRAIN in parts and None not in parts
 
 
 def assign_parts(
-    table: Table, column: str | None, events: np.ndarray, causes: Sequence[object], seed: int
+    table: Table,
+    column: str | None,
+    events: np.ndarray,
+    subjects: np.ndarray,
+    causes: Sequence[object],
+    seed: int,
 ) -> np.ndarray:
-    """The parts that the column names; those that it leaves open are drawn by the seed."""
-    rng = np.random.default_rng(seed)
+    """The parts that the column names; those that it leaves open are drawn by the seed.
+
+    `subjects` numbers each row's subject from 0. All the rows of a subject get one part.
+    """
+    rng, outcomes = np.random.default_rng(seed), outcome_of_subjects(subjects, events)
+    of_subject = np.full(len(outcomes), TRAIN, dtype=object)
     if column is None:
-        parts = np.full(len(events), TRAIN, dtype=object)
-        _hold_out(parts, TEST, events, rng)
+        _hold_out(of_subject, TEST, outcomes, rng)
     else:
         column = table.find(column, "Check --split.")
-        parts = table.map(column, lambda cell: _PART_OF_LABEL.get(cell.casefold(), ""))
-        table.refuse(column, parts == "", "A split is train, val or test.")
-        parts = parts.astype(object)
-    if not (parts == VALIDATION).any():
-        _hold_out(parts, VALIDATION, events, rng)
+        given = table.map(column, lambda cell: _PART_OF_LABEL.get(category_key(cell), ""))
+        table.refuse(column, given == "", "A split is train, val or test.")
+        of_subject[:] = given[np.unique(subjects, return_index=True)[1]]
+        table.refuse(
+            column,
+            given != of_subject[subjects],
+            "An earlier row with the same --id is in another part, which would inflate every "
+            "score. Put each subject in one part, or leave out --split.",
+        )
+    if not (of_subject == VALIDATION).any():
+        _hold_out(of_subject, VALIDATION, outcomes, rng)
+    parts = of_subject[subjects]
 
     fix = f'Check column "{column}", or leave out --split.' if column else "It needs more events."
     for part in PARTS:
@@ -56,7 +72,7 @@ def assign_parts(
 
 
 def _hold_out(parts: np.ndarray, part: str, events: np.ndarray, rng: np.random.Generator) -> None:
-    """Move a share of each outcome's training rows, so that a rare cause reaches every part."""
+    """Move a share of each outcome's training subjects, so that a rare cause is in every part."""
     for event in np.unique(events):
-        rows = rng.permutation(np.flatnonzero((parts == TRAIN) & (events == event)))
-        parts[rows[: round(HELD_OUT_SHARE * len(rows))]] = part
+        drawn = rng.permutation(np.flatnonzero((parts == TRAIN) & (events == event)))
+        parts[drawn[: round(HELD_OUT_SHARE * len(drawn))]] = part

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import numbers
+import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ import pandas as pd
 from tfdist.errors import InputError, did_you_mean
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
-# Stands for a workbook's cell whose formula has failed.
-ERROR_CELL = "#ERROR"
+# What a spreadsheet shows where a formula has failed. #N/A is its word for a missing value.
+_FORMULA_ERROR = re.compile(r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)")
+_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -63,27 +65,43 @@ class Table:
     def text(self, column: str) -> pd.Categorical:
         """With "" for every way of saying that a value is missing."""
         cells = self.verbatim(column)
-        if ERROR_CELL in cells.categories:
-            fix = "That is a formula's error, such as #DIV/0! or #N/A. Correct or empty the cell."
-            self.refuse(column, cells == ERROR_CELL, fix)
+        if errors := [cell for cell in cells.categories if _FORMULA_ERROR.fullmatch(cell)]:
+            fix = f"Correct or empty the cell, or name it as missing with {self.option('na')}."
+            self.refuse(column, cells.isin(errors), f"That is a formula's error. {fix}")
         labels = ["" if cell.casefold() in MISSING else cell for cell in cells.categories]
-        return _relabelled(cells.codes, labels)
+        return relabelled(cells.codes, labels)
 
     def map(self, column: str, function: Callable[[str], object]) -> np.ndarray:
         cells = self.text(column)
         return np.array([function(cell) for cell in cells.categories])[cells.codes]
 
     def refuse(self, column: str, wrong: np.ndarray, problem: str) -> None:
-        """Raise for the first cell that `wrong` marks, if it marks any."""
+        """Raise for the cells that `wrong` marks, if it marks any."""
         if wrong.any():
             raise InputError(f"{self.locate(column, wrong)} {problem}")
 
     def locate(self, column: str, marked: np.ndarray) -> str:
+        """A sentence with each distinct value that is marked, and the first place that has it."""
         cells = self.cells[column][marked]
-        cell = as_text(cells.iloc[:1])[0]
-        content = f'holds "{cell[:60]}"' if cell else "has no value"
-        others = f" (the first of {len(cells):,} such rows)" if len(cells) > 1 else ""
-        return f'{self.source}, {first_place(cells)}: column "{column}" {content}{others}.'
+        text = pd.Series(as_text(cells), cells.index)
+        firsts, counts = text[~text.duplicated().to_numpy()], text.value_counts()
+
+        def content(number: int) -> str:
+            cell = firsts.iloc[number]
+            notes = [first_place(firsts.iloc[number:])] if number else []
+            notes += [f"the first of {counts[cell]:,} such rows"] if counts[cell] > 1 else []
+            shown = f'"{cell[:60]}"' if cell else "no value"
+            return f"{shown} ({', '.join(notes)})" if notes else shown
+
+        listed = ", ".join(map(content, range(min(len(firsts), _MOST_LISTED))))
+        if len(firsts) > _MOST_LISTED:
+            listed += f" and {len(firsts) - _MOST_LISTED:,} more values"
+        verb = "holds" if firsts.iloc[0] else "has"
+        return f'{self.source}, {first_place(cells)}: column "{column}" {verb} {listed}.'
+
+    def locate_first(self, column: str, marked: np.ndarray) -> str:
+        """For a cell that is an example, and no fault in itself."""
+        return self.locate(column, np.arange(len(marked)) == np.argmax(marked))
 
 
 def from_frame(frame: Any, source: str = "The frame", from_file: bool = False) -> Table:
@@ -116,7 +134,7 @@ def as_text(cells: Any) -> pd.Categorical:
     except TypeError:  # lists or dicts
         codes, distinct = pd.factorize(cells.astype(str))
     labels = [clean(label(cell)) for cell in distinct]
-    return _relabelled(codes, [*labels, ""] if (codes < 0).any() else labels)
+    return relabelled(codes, [*labels, ""] if (codes < 0).any() else labels)
 
 
 def label(cell: object) -> str:
@@ -145,12 +163,25 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
+def category_key(cell: str) -> str:
+    """The same for "Drug", "DRUG", "drug." and their full-width forms."""
+    return fold(cell).rstrip(". \u3002") or cell
+
+
+def code_key(cell: str) -> str:
+    """`category_key`, and the same for "1", "1.0" and "true", which programs write for one code."""
+    key = category_key(cell).replace("\u2212", "-")
+    if number := re.fullmatch(r"(-?[0-9]+)[.,]([0-9]*?)0*", key):
+        return f"{number[1]}.{number[2]}".removesuffix(".")
+    return {"true": "1", "false": "0"}.get(key, key)
+
+
 def clean(cell: str) -> str:
     if not cell.isascii():
         cell = unicodedata.normalize("NFC", cell).replace("\ufeff", "").replace("\u200b", "")
     return " ".join(cell.split())
 
 
-def _relabelled(codes: np.ndarray, labels: list[str]) -> pd.Categorical:
+def relabelled(codes: np.ndarray, labels: list[str]) -> pd.Categorical:
     merged_codes, merged = pd.factorize(np.array(labels, dtype=object))
     return pd.Categorical.from_codes(merged_codes[codes], merged)
