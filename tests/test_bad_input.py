@@ -188,16 +188,15 @@ def test_evaluate_and_predict_refuse_bad_input_too():
         tfdist.predict(X, X)
 
 
-def test_a_model_whose_own_fit_would_be_left_out_is_refused_unless_that_fit_calls_tfdist():
-    class Scaling(keras.Sequential):
-        def fit(self, x, y):
-            return tfdist.fit(self, x / 2, y, verbose=0)
+def test_an_optional_input_is_left_out_as_none_and_a_missing_key_says_so():
+    class Either(keras.layers.Layer):
+        def call(self, a, b=None):
+            return a if b is None else a + b
 
-    model = Scaling([keras.Input((5,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    with pytest.raises(tfdist.TfdistError, match=r"overrides fit.*Scaling.fit = keras.Model.fit"):
-        tfdist.fit(model, *regression())
-    assert not tfdist.check(model, *regression()).ok
-    assert model.fit(*regression()).history["loss"]
-    Scaling.fit = keras.Model.fit
-    assert tfdist.check(model, *regression()).ok
+    inputs = {"a": keras.Input((5,), name="a"), "b": keras.Input((5,), name="b", optional=True)}
+    model = keras.Model(inputs, Either()(inputs["a"], inputs["b"]))
+    assert (tfdist.predict(model, {"a": X, "b": None}, verbose=0, strategy="single") == X).all()
+    with pytest.raises(tfdist.TfdistError, match=r'is optional.*pass "b": None\.$'):
+        tfdist.predict(model, {"a": X})
+    with pytest.raises(tfdist.TfdistError, match=r'no key "a".*"a", "b"\.$'):
+        tfdist.predict(model, {"b": X})

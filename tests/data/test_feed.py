@@ -19,7 +19,8 @@ def batches_in(epoch_blocks):
 
 
 def open_feed(source, steps=None, one_by_one=False):
-    return feed.Feed(source, steps, place=lambda arrays, *_: arrays, one_by_one=one_by_one)
+    consumer = feed.Consumer(lambda arrays, *_: arrays, most=1 if one_by_one else 1000)
+    return feed.Feed(source, steps, consumer)
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")

@@ -46,9 +46,14 @@ def split_table(table: Batch, fraction: float, may_be_empty: bool) -> tuple[Batc
 class ArraySource(Source):
     depends_on = "epoch"
 
-    def __init__(self, table: Batch, reading: Reading) -> None:
+    def __init__(
+        self, table: Batch, reading: Reading, given: Batch | None = None, from_split: bool = False
+    ) -> None:
+        """`given` is what the table was made from. `from_split` marks a validation_split's part."""
         self.table = reading.prepare(table)
-        self._reading = reading
+        # The table, or the copies that stand in for arrays that a callback may change.
+        self._current = self.table
+        self._reading, self._given, self._from_split = reading, given, from_split
         self.rows = table.rows
         default = math.ceil(self.rows / reading.steps) if reading.steps else DEFAULT_BATCH_SIZE
         self.batch_size = min(reading.batch_size or default, self.rows)
@@ -63,15 +68,29 @@ class ArraySource(Source):
         return random.permutation(self.rows) if self._reading.shuffle else np.arange(self.rows)
 
     def take(self, rows: np.ndarray) -> Batch:
-        return self.table.map(lambda array: _to_floatx(take_rows(array, rows)))
+        return self._current.map(lambda array: _to_floatx(take_rows(array, rows)))
 
-    def read(self, epoch: int) -> Iterator[Batch]:
+    def read(self, epoch: int, position: int = 0) -> Iterator[Batch]:
         order = self.order(epoch)
-        for start in range(0, self.rows, self.batch_size):
+        for start in range(position * self.batch_size, self.rows, self.batch_size):
             yield self.take(order[start : start + self.batch_size])
 
     def cast_table(self) -> Batch:
-        return self.table.map(_to_floatx)
+        return self._current.map(_to_floatx)
+
+    def freeze(self) -> None:
+        """Read a copy from now on, as Keras does on TensorFlow."""
+        self._current = self.table.map(_copied)
+
+    def reread(self) -> None:
+        """Cast the arrays again, as Keras does for each pass on JAX. Others are read in place."""
+        if self._from_split:  # whose casts Keras makes only once
+            self._current = self.cast_table()
+            return
+        table = self.table
+        if self._given and any(hasattr(leaf, "iloc") for leaf in keras.tree.flatten(self._given)):
+            table = self._reading.prepare(to_arrays(self._given, prefix=self._reading.prefix))
+        self._current = table.map(_to_floatx)
 
     def fits_in(self, limit: int) -> bool:
         """Whether the table is dense, and takes no more than `limit` bytes as it is trained on."""
@@ -79,6 +98,11 @@ class ArraySource(Source):
         if not all(isinstance(array, np.ndarray) for array in arrays):
             return False
         return sum(array.nbytes for array in arrays) * self.rows <= limit * self.batch_size
+
+
+def _copied(array: np.ndarray) -> np.ndarray:
+    cast = _to_floatx(array)
+    return cast.copy() if cast is array else cast
 
 
 def _to_floatx(array: Any) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import keras
@@ -13,7 +15,8 @@ import numpy as np
 from tfdist.data.arrays import ArraySource
 from tfdist.data.batch import Batch, Block
 from tfdist.data.convert import is_text
-from tfdist.data.prefetch import prefetched
+from tfdist.data.prefetch import prefetched, waiting
+from tfdist.data.source import Source
 
 # Stacking costs a copy and saves a call from Python, so it pays only for small batches.
 _STACK_BYTES = 2 << 20
@@ -54,20 +57,39 @@ class ResidentPass:
             yield Block(self._place(self._source.take(self._left_over), 0))
 
 
-class StreamedPass:
-    """Batches that another thread reads, stacks and sends to the device ahead of need."""
+@dataclass(frozen=True)
+class Delivery:
+    """How a stream's batches reach a step."""
 
-    def __init__(self, batches: Iterator[Batch], place: Place, stack: bool) -> None:
-        self._batches, self._place, self._stack = batches, place, stack
+    place: Place
+    # The most batches in one block.
+    most: int = sys.maxsize
+    # Asked during a long wait for a batch.
+    gives_up: Callable[[], bool] = lambda: False
+    # Whether another thread reads. That overlaps with the steps, and lets a wait be given up.
+    threaded: bool = True
+
+
+class StreamedPass:
+    """Batches that are read, stacked and sent to the device while it works on earlier ones."""
+
+    def __init__(self, batches: Iterator[Batch], delivery: Delivery) -> None:
+        self._batches, self._delivery, self._place = batches, delivery, delivery.place
 
     def take(self, limit: int | None) -> Iterator[Block]:
-        return prefetched(self._blocks(itertools.islice(self._batches, limit)))
+        blocks = self._read(limit)
+        if not self._delivery.threaded:
+            return blocks
+        return waiting(prefetched(blocks), self._delivery.gives_up)
+
+    def _read(self, limit: int | None) -> Iterator[Block]:
+        return self._blocks(itertools.islice(self._batches, limit))
 
     def _blocks(self, batches: Iterator[Batch]) -> Iterator[Block]:
-        if not self._stack:
+        if self._delivery.most == 1:
             yield from map(self._lone, batches)
             return
-        for _, alike in itertools.groupby(batches, self._kind):
+        for _, alike in itertools.groupby(batches, _layout):
             stacking = False
             while members := gather(alike, self._capacity, self._is_due):
                 # Once begun, stacking goes on: which program runs a batch must not hang on timing.
@@ -78,22 +100,46 @@ class StreamedPass:
         return Block(self._place(batch, 0))
 
     def _stacked(self, members: list[Batch]) -> Block:
-        # Every stack of a shape has one size, or XLA would compile each. Filler is never run.
-        size = self._capacity(members[0])
-        filled = members + members[-1:] * (size - len(members))
-        table = keras.tree.map_structure(
-            lambda *arrays: None if arrays[0] is None else np.stack(arrays), *filled
+        stack = keras.tree.map_structure(
+            lambda *arrays: None if arrays[0] is None else np.stack(arrays), *members
         )
-        return Block(self._place(table, 1), self._place(np.arange(size)), stop=len(members))
+        return self._filled(stack, self._capacity(members[0]))
 
-    def _kind(self, batch: Batch) -> Any:
-        return _layout(batch)
+    def _filled(self, stack: Batch, size: int) -> Block:
+        """Every stack of a shape has one size, or XLA would compile each. Filler is never run."""
+        count = stack.rows
+        if count < size:
+            stack = stack.map(lambda array: array[np.minimum(np.arange(size), count - 1)])
+        return Block(self._place(stack, 1), self._place(np.arange(size)), stop=count)
 
     def _capacity(self, batch: Batch) -> int:
-        return capacity(batch)
+        return min(capacity(batch), self._delivery.most)
 
     def _is_due(self, seconds: float) -> bool:
         return is_slow(seconds)
+
+
+class StackedPass(StreamedPass):
+    """A pass over a source that stacks batches itself, so that Python sees one of each stack."""
+
+    def __init__(
+        self,
+        batches: Iterator[Batch],
+        delivery: Delivery,
+        source: Source,
+        check: Callable[[Batch], Batch],
+    ) -> None:
+        super().__init__(batches, delivery)
+        self._source, self._check = source, check
+
+    def _read(self, limit: int | None) -> Iterator[Block]:
+        size, usual = min(self._source.stack_size, self._delivery.most), self._source.example.rows
+        left = sys.maxsize if limit is None else limit
+        while left and (first := next(self._batches, None)) is not None:
+            loops = first.rows == usual
+            stack = self._check(self._source.stack(min(left, size) if loops else 1))
+            left -= stack.rows
+            yield self._filled(stack, size) if loops else self._lone(first)
 
 
 def gather(
@@ -116,8 +162,11 @@ def capacity(batch: Batch) -> int:
     arrays = batch.arrays()
     if any(not isinstance(array, np.ndarray) or is_text(array) for array in arrays):
         return 1
-    size = sum(array.nbytes for array in arrays)
-    return max(1, min(_STACK_BATCHES, _STACK_BYTES // max(1, size)))
+    return stack_size(sum(array.nbytes for array in arrays))
+
+
+def stack_size(batch_bytes: int) -> int:
+    return max(1, min(_STACK_BATCHES, _STACK_BYTES // max(1, batch_bytes)))
 
 
 def _layout(batch: Batch) -> list[Any]:

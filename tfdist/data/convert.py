@@ -91,6 +91,10 @@ def _is_plain_values(value: Any) -> bool:
 
 
 def _to_array(value: Any, name: str) -> Any:
+    if hasattr(value, "n_sparse") or (is_sparse(value) and keras.backend.backend() == "jax"):
+        value = _from_foreign_sparse(value)
+    if hasattr(value, "detach"):  # PyTorch's tensors, which may be on a GPU
+        value = value.detach().cpu()
     if hasattr(value, "tocsr") and keras.backend.backend() == "jax":
         return value.tocsr()  # each batch is made dense as it goes to the device
     if is_sparse(value) or hasattr(value, "tocoo"):
@@ -145,6 +149,21 @@ def _from_objects(array: np.ndarray, name: str, columns: Sequence[Any] | None) -
             'Fill the empty cells, for example with "", or convert the column to numbers.'
         )
     raise text_error(array, name, columns)
+
+
+def _from_foreign_sparse(value: Any) -> Any:
+    """JAX's sparse array, or TensorFlow's, in a form that the backend in use takes."""
+    if keras.backend.backend() == "jax" and not is_sparse(value):
+        return value.todense()
+    import tensorflow as tf
+
+    if is_sparse(value):
+        return tf.sparse.to_dense(tf.sparse.reorder(value))
+    cells = value.to_bcoo() if hasattr(value, "to_bcoo") else value
+    cells = cells.update_layout(n_batch=0, n_dense=0).sum_duplicates()
+    indices, values = np.asarray(cells.indices, "int64"), np.asarray(cells.data)
+    real = (indices < cells.shape).all(axis=1)  # JAX pads with indices that are out of range
+    return tf.SparseTensor(indices[real], values[real], cells.shape)
 
 
 def _to_sparse_tensor(value: Any) -> Any:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
+import math
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+
+import keras
 
 from tfdist.cluster.team import Team
 from tfdist.data.arrays import ArraySource
 from tfdist.data.batch import Batch, Block, Wants
-from tfdist.data.blocks import Pass, Place, ResidentPass, StreamedPass
+from tfdist.data.blocks import Delivery, Pass, Place, ResidentPass, StackedPass, StreamedPass
 from tfdist.data.bookmark import Bookmark, replay
-from tfdist.data.limits import Limit, check_limits
+from tfdist.data.limits import Limit, check_limits, check_stack
 from tfdist.data.rank_pass import RankPass
 from tfdist.data.rank_sources import RankSource, ReadByAll
 from tfdist.data.source import Source
@@ -22,34 +25,63 @@ from tfdist.errors import warn
 RESIDENT_BYTES = 1 << 30
 
 
+@dataclass(frozen=True)
+class Consumer:
+    """What a step needs of its blocks."""
+
+    place: Place
+    # The most batches in one block.
+    most: int = sys.maxsize
+    may_reside: bool = True
+    limits: Sequence[Limit] = ()
+    wants: Wants = "whole"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """When a user's callbacks run, and so may change the data."""
+
+    before_first_batch: bool = False
+    between_epochs: bool = False
+    between_executions: bool = False
+
+
 class Feed:
     """Keras's epochs: one pass each or, given `steps`, that many batches of a pass that goes on.
 
-    With `one_by_one`, every block is a single batch.
+    As in Keras, `steps` is rounded up to whole executions of `steps_per_execution` batches. No
+    batch is read before the callbacks that may change it have run.
     """
 
     def __init__(
         self,
         source: Source,
         steps: int | None,
-        place: Place,
+        consumer: Consumer,
         *,
-        one_by_one: bool = False,
-        may_reside: bool = True,
-        limits: Sequence[Limit] = (),
+        steps_per_execution: int = 1,
+        changes: Changes | None = None,
         prefix: str = "",
         team: Team | None = None,
-        wants: Wants = "whole",
+        gives_up: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._source, self._steps, self._place = source, steps, place
-        self._one_by_one, self._may_reside = one_by_one, may_reside and not one_by_one
-        self._team, self._wants, self._prefix = team or Team(), wants, prefix
-        self._check = partial(check_limits, limits=limits, prefix=prefix, whole=False)
-        if isinstance(source, ArraySource):
-            self._check(source.table, whole=True)
-        else:
-            self._check(source.example)
+        self._source, self._consumer, self._prefix = source, consumer, prefix
+        self._steps_asked, self._execution = steps, steps_per_execution
+        self._steps = steps and math.ceil(steps / steps_per_execution) * steps_per_execution
+        self._changes, self._team, self._gives_up = changes or Changes(), team or Team(), gives_up
+        whole = isinstance(source, ArraySource)
+        known = source.table if isinstance(source, ArraySource) else source.example
+        check_limits(known, consumer.limits, prefix, whole)
+        if self._changes.before_first_batch:
+            source.drop_read_ahead()
+        # Keras on TensorFlow trains on a copy of the arrays. On JAX it reads the arrays themselves.
+        may_change = whole and self._changes != Changes()
+        self._follows = may_change and keras.backend.backend() != "tensorflow"
+        self._to_freeze = may_change and not self._follows
         self._table: Batch | None = None
+        # The pass under way: the epoch that began it, its batches, and their way to the step.
+        self._pass_epoch: int | None = None
+        self._batches: Iterator[Batch] | None = None
         self._pass: Pass | None = None
         self._taken_from_pass = 0
         self._mark = Bookmark()
@@ -57,28 +89,59 @@ class Feed:
         # Whether a new pass came up empty, as that of a used-up generator does.
         self.exhausted = False
 
+    def begin(self) -> None:
+        """Call at the point where Keras would open the data."""
+        if self._to_freeze and (arrays := self._small_arrays()):
+            arrays.freeze()
+        self._to_freeze = False
+
+    def serve(self, consumer: Consumer) -> None:
+        """Make the blocks that are still to be read for another step."""
+        self._consumer, self._table, self._pass = consumer, None, None
+
     def rewind(self) -> None:
-        self._pass = None
+        self._pass_epoch = self._batches = self._pass = None
 
     def epoch(self, epoch: int) -> Generator[Block, None, None]:
+        """Begin an epoch now, and return its blocks."""
         mark = self._mark
         if not self._resumes_epoch:
             self._source.on_epoch_begin()
-            mark.epochs.append((epoch, self._pass is None, 0))
+            mark.epochs.append((epoch, self._pass_epoch is None, 0))
         mark.epoch_ended = self._resumes_epoch = False
-        if self._pass is None:
-            self._pass, self._taken_from_pass = self._start_pass(epoch), 0
+        if self._pass_epoch is None:
+            self._pass_epoch, self._taken_from_pass = epoch, 0
+            if not isinstance(self._source, ArraySource):
+                self._batches = mark.begin_pass(self._source, epoch)
+            elif self._follows and (arrays := self._small_arrays()):
+                arrays.reread()
+                self._table = None
+        return self._blocks(epoch)
+
+    def expects(self, done: int) -> bool:
+        """False if the epoch is known to end after so many batches."""
+        left_in_pass = (self._source.batches or math.inf) - self._taken_from_pass
+        return done < min(self._steps or math.inf, left_in_pass)
+
+    def _blocks(self, epoch: int) -> Generator[Block, None, None]:
+        mark = self._mark
         _, fresh, taken = mark.epochs[-1]
-        for block in self._pass.take(self._steps and self._steps - taken):
-            taken += block.stop - block.start
-            yield block
+        while taken != self._steps:
+            count, before = self._steps and self._steps - taken, taken
+            if self._changes.between_executions:
+                count = self._execution - taken % self._execution
+            self._pass = self._pass or self._open(self._taken_from_pass + taken)
+            for block in self._pass.take(count):
+                taken += block.stop - block.start
+                yield block
+            if taken - before != count:
+                break
         mark.epochs[-1], mark.epoch_ended = (epoch, fresh, taken), True
         self._taken_from_pass += taken
         self.exhausted = self._taken_from_pass == 0
-        ran_out = taken < (self._steps or 1)
-        if ran_out:
+        if taken < (self._steps_asked or 1):
             self._warn_ran_out(taken)
-        if ran_out or self._steps is None or self._taken_from_pass == self._source.batches:
+        if taken != self._steps or self._taken_from_pass == self._source.batches:
             self.rewind()
         self._source.on_epoch_end()
 
@@ -87,7 +150,7 @@ class Feed:
         epochs = list(self._mark.epochs)
         if not self._mark.epoch_ended:
             epochs[-1] = (*epochs[-1][:2], done)
-        return replace(self._mark, epochs=epochs, pass_ended=self._pass is None)
+        return replace(self._mark, epochs=epochs, pass_ended=self._pass_epoch is None)
 
     def resume(self, mark: Bookmark) -> None:
         self._mark, self._resumes_epoch = mark, not mark.epoch_ended
@@ -96,25 +159,49 @@ class Feed:
         if not mark.pass_ended:
             position = sum(taken for _, _, taken in latest)
             self._taken_from_pass = position - (0 if mark.epoch_ended else latest[-1][2])
-            self._pass = self._stream(rest) if rest else self._start_pass(latest[0][0], position)
+            self._pass_epoch, self._batches, self._pass = latest[0][0], rest, None
 
-    def _start_pass(self, epoch: int, position: int = 0) -> Pass:
+    def _small_arrays(self) -> ArraySource | None:
         source = self._source
+        return (
+            source if isinstance(source, ArraySource) and source.fits_in(RESIDENT_BYTES) else None
+        )
+
+    def _open(self, position: int) -> Pass:
+        """The rest of the pass under way, of which `position` batches have been taken."""
+        source, epoch, place = self._source, self._pass_epoch, self._consumer.place
+        assert epoch is not None
         if not isinstance(source, ArraySource):
-            return self._stream(self._mark.begin_pass(source, epoch))
-        if self._may_reside and self._table is None and source.fits_in(RESIDENT_BYTES):
-            self._table = self._place(source.cast_table())
+            assert self._batches is not None
+            return self._stream(self._batches)
+        if self._table is None and self._may_reside() and self._small_arrays():
+            self._table = place(source.cast_table())
         if self._table is not None:
-            return ResidentPass(source, self._table, epoch, self._place, position)
-        return self._stream(itertools.islice(source.read(epoch), position, None))
+            return ResidentPass(source, self._table, epoch, place, position)
+        return self._stream(source.read(epoch, position))
+
+    def _may_reside(self) -> bool:
+        """A table that follows the user's arrays is sent once a pass, so no callback may cut in."""
+        short_epochs = (self._steps or math.inf) < (self._source.batches or 0)
+        cut = short_epochs or self._changes.between_executions
+        return self._consumer.may_reside and self._consumer.most > 1 and not (self._follows and cut)
 
     def _stream(self, batches: Iterator[Batch]) -> Pass:
-        source, checked, stack = self._source, map(self._check, batches), not self._one_by_one
+        source, consumer, prefix = self._source, self._consumer, self._prefix
+        # Arrays cannot block, so a thread would be of use only to read them ahead.
+        threaded = not (isinstance(source, ArraySource) and self._changes.between_executions)
+        delivery = Delivery(consumer.place, consumer.most, self._gives_up, threaded)
+        # A checkpoint's bookmark and the ranks' comparisons must each see every batch.
+        unwatched = self._mark.samples is None and self._team.size == 1
+        if source.stack_size > 1 and consumer.most > 1 and unwatched:
+            check = partial(check_stack, limits=consumer.limits, prefix=prefix)
+            return StackedPass(batches, delivery, source, check)
+        check = partial(check_limits, limits=consumer.limits, prefix=prefix, whole=False)
         if self._team.size == 1:
-            return StreamedPass(checked, self._place, stack)
+            return StreamedPass(map(check, batches), delivery)
         if not isinstance(source, RankSource):
-            source = ReadByAll(source, self._team, self._prefix)
-        return RankPass(checked, self._place, stack, source, self._wants)
+            source = ReadByAll(source, self._team, prefix)
+        return RankPass(map(check, batches), delivery, source, consumer.wants)
 
     def _warn_ran_out(self, taken: int) -> None:
         if self.exhausted:
@@ -125,6 +212,7 @@ class Feed:
             )
         else:
             warn(
-                f"Your input ran out of data after {taken} of {self._steps} steps, which cuts "
-                "this epoch short. Ask for fewer steps, or repeat the data: `dataset.repeat()`."
+                f"Your input ran out of data after {taken} of {self._steps_asked} steps, which "
+                "cuts this epoch short. Ask for fewer steps, or repeat the data: "
+                "`dataset.repeat()`."
             )

@@ -6,6 +6,7 @@ Keras on a CPU raises on them. XLA and GPUs clamp an id and turn a label into Na
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,17 @@ class Limit(NamedTuple):
     array: str  # as `Batch.named_arrays` names it
     kind: Literal["ids", "labels"]
     size: int
+
+
+def check_stack(stack: Batch, limits: Sequence[Limit], prefix: str) -> Batch:
+    """Check stacked batches at once. An error gives the row within its own batch."""
+    try:
+        return check_limits(stack, limits, prefix, whole=False)
+    except InputError:
+        pass
+    for index in range(stack.rows):
+        check_limits(stack.map(itemgetter(index)), limits, prefix, whole=False)
+    return stack
 
 
 def check_limits(batch: Batch, limits: Sequence[Limit], prefix: str, whole: bool) -> Batch:

@@ -7,9 +7,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import closing
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+
+# A loader that is merely slow gets this long to deliver the batch that it is working on.
+_LONG_WAIT_SECONDS = 2.0
 
 
 def results_in_order(
@@ -28,8 +32,24 @@ def results_in_order(
         pool.shutdown(cancel_futures=True)
 
 
-def prefetched(items: Iterator[Item], ahead: int = 2) -> Generator[Item, None, None]:
-    """The same items, none of which may be None, produced by another thread."""
+class Stalled(Exception):
+    """A loader has not delivered, and the run no longer waits for it."""
+
+
+def waiting(
+    items: Generator[Item | None, None, None], gives_up: Callable[[], bool]
+) -> Generator[Item, None, None]:
+    """What `prefetched` delivers. Raises `Stalled` if `gives_up()` during a long wait."""
+    with closing(items):
+        for item in items:
+            if item is not None:
+                yield item
+            elif gives_up():
+                raise Stalled
+
+
+def prefetched(items: Iterator[Item], ahead: int = 2) -> Generator[Item | None, None, None]:
+    """The same items, produced by another thread, and a None for every long wait."""
     ready: queue.SimpleQueue[Item | BaseException | None] = queue.SimpleQueue()
     room, stopped = threading.Semaphore(ahead), threading.Event()
 
@@ -46,7 +66,14 @@ def prefetched(items: Iterator[Item], ahead: int = 2) -> Generator[Item, None, N
     producer = threading.Thread(target=produce, name="tfdist-prefetch", daemon=True)
     producer.start()
     try:
-        while (item := ready.get()) is not None:
+        while True:
+            try:
+                item = ready.get(timeout=_LONG_WAIT_SECONDS)
+            except queue.Empty:
+                yield None
+                continue
+            if item is None:
+                return
             if isinstance(item, BaseException):
                 raise item
             room.release()

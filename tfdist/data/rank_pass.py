@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from tfdist.data.batch import Batch, Block, Wants
-from tfdist.data.blocks import Place, StreamedPass, capacity, gather, is_slow
-from tfdist.data.prefetch import prefetched
+from tfdist.data.blocks import Delivery, StreamedPass, gather, is_slow
+from tfdist.data.prefetch import Stalled, prefetched, waiting
 from tfdist.data.rank_sources import RankSource
 
 
@@ -16,23 +16,28 @@ class RankPass(StreamedPass):
     """Another thread reads ahead, but the ranks talk only from this one, between two runs."""
 
     def __init__(
-        self, batches: Iterator[Batch], place: Place, stack: bool, source: RankSource, wants: Wants
+        self, batches: Iterator[Batch], delivery: Delivery, source: RankSource, wants: Wants
     ) -> None:
-        super().__init__(batches, place, stack)
+        super().__init__(batches, delivery)
         self._source, self._wants = source, wants
         self._dealt_out = False
 
     def take(self, limit: int | None) -> Iterator[Block]:
         batches = itertools.islice(self._batches, limit)
-        size = capacity if self._stack else lambda _: 1
-        with closing(prefetched(iter(lambda: gather(batches, size, is_slow), []))) as chunks:
-            yield from self._blocks(self._dealt(chunks))
+        chunks = prefetched(iter(lambda: gather(batches, self._capacity, is_slow), []))
+        with closing(waiting(chunks, self._delivery.gives_up)) as delivered:
+            yield from self._blocks(self._dealt(delivered))
 
     def _dealt(self, chunks: Iterator[list[Batch]]) -> Iterator[Batch]:
         held: list[Batch] = []
         while True:
-            held = held or next(chunks, [])
-            counts = self._source.team.gather("reading data", len(held))
+            own: int | None = None
+            with suppress(Stalled):
+                held = held or next(chunks, [])
+                own = len(held)
+            counts = self._source.team.gather("reading data", own)
+            if None in counts:  # all ranks give up with the one whose loader has stalled
+                raise Stalled
             if not (count := min(filter(None, counts), default=0)):
                 return
             dealt, held = self._source.deal(held[:count], count, self._wants), held[count:]

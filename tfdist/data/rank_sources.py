@@ -67,6 +67,10 @@ class RankSource(Source):
     def read(self, epoch: int) -> Iterator[Batch]:
         return self._own.read(epoch) if self._own else iter(())
 
+    def drop_read_ahead(self) -> None:
+        if self._own:
+            self._own.drop_read_ahead()
+
     def on_epoch_begin(self) -> None:
         if self._own:
             self._own.on_epoch_begin()

@@ -55,6 +55,8 @@ class Source(ABC):
     depends_on: Literal["epoch", "passes", "batches"] = "passes"
     # Whether one rank reading it for all saves the others work.
     read_once: bool = False
+    # The most batches that `stack` gives at once; 1 if it is not to be called.
+    stack_size: int = 1
 
     @property
     def rows_a_batch(self) -> int:
@@ -64,6 +66,13 @@ class Source(ABC):
     @abstractmethod
     def read(self, epoch: int) -> Iterator[Batch]:
         """Start a pass, in the order that belongs to `epoch`."""
+
+    def stack(self, most: int) -> Batch:
+        """The batch that was read last, stacked with the next few, which then count as read."""
+        raise NotImplementedError
+
+    def drop_read_ahead(self) -> None:  # noqa: B027
+        """Have the first pass read the example again, since a callback may change the data."""
 
     def on_epoch_begin(self) -> None:  # noqa: B027
         """Only a PyDataset wants to know."""

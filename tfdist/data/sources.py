@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -19,7 +19,7 @@ from tfdist.errors import InputError
 def open_source(data: Batch, reading: Reading) -> Source:
     x = data.x
     if not _is_stream(x):
-        return ArraySource(read_table(data, reading.prefix), reading)
+        return ArraySource(read_table(data, reading.prefix), reading, given=data)
     if data.y is not None or data.weights is not None:
         raise InputError(
             f"{reading.prefix}x is a {type(x).__name__}, so it must supply the targets and sample "
@@ -31,7 +31,9 @@ def open_source(data: Batch, reading: Reading) -> Source:
         from tfdist.data.tf_data import dataset_from_builder, open_dataset
 
         return open_dataset(dataset_from_builder(x, reading) if _is_tfds_builder(x) else x, reading)
-    return IterableSource(x, reading, batches=len(x) if isinstance(x, Sized) else None)
+    count = _length(x)
+    endless = count == sys.maxsize  # as grain counts a dataset that repeats
+    return IterableSource(x, reading, None if endless else count, endless)
 
 
 def open_split(
@@ -45,7 +47,7 @@ def open_split(
         )
     parts = split_table(read_table(data, training.prefix), fraction, may_be_empty)
     kept, held_out = (
-        ArraySource(part, reading) if part.rows else None
+        ArraySource(part, reading, from_split=True) if part.rows else None
         for part, reading in zip(parts, (training, validation), strict=True)
     )
     return kept, held_out
@@ -60,6 +62,13 @@ def _is_stream(x: Any) -> bool:
     if is_array_like(x) or isinstance(x, tuple | list | Mapping | str | bytes):
         return False
     return isinstance(x, Iterable | keras.utils.PyDataset) or _is_tfds_builder(x)
+
+
+def _length(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except TypeError:  # also from a PyTorch DataLoader, whose dataset may have no length
+        return None
 
 
 def _is_tfds_builder(x: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,14 @@ def first_batch(batches: Iterator[Batch], reading: Reading) -> Batch:
 class IterableSource(Source):
     """Any iterable of batches. Each pass iterates it anew; a generator just goes on."""
 
-    def __init__(self, elements: Iterable[Any], reading: Reading, batches: int | None) -> None:
+    def __init__(
+        self, elements: Iterable[Any], reading: Reading, batches: int | None, endless: bool = False
+    ) -> None:
         self._elements = elements
         self._reading = reading
-        self.batches = batches
+        self.batches, self.endless = batches, endless
         # The first pass keeps the batch that was looked at, so that no row is lost or repeated.
-        started = map(self.to_batch, elements)
+        started = self._new_pass()
         self.example = first_batch(started, reading)
         self._first_pass: Iterator[Batch] | None = itertools.chain([self.example], started)
         self.even = isinstance(elements, Iterator)  # as Keras assumes of a generator
@@ -41,10 +44,14 @@ class IterableSource(Source):
 
     def read(self, epoch: int) -> Iterator[Batch]:
         started, self._first_pass = self._first_pass, None
-        return started or map(self.to_batch, self._elements)
+        return started or self._new_pass()
 
-    def to_batch(self, element: Any) -> Batch:
-        return _owned_batch(element, self._reading)
+    def drop_read_ahead(self) -> None:
+        if self.depends_on == "passes":  # a generator cannot go back, under Keras either
+            self._first_pass = None
+
+    def _new_pass(self) -> Iterator[Batch]:
+        return map(partial(_owned_batch, reading=self._reading), self._elements)
 
 
 class PyDatasetSource(Source):

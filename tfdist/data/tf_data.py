@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfdist.data.batch import Batch
 from tfdist.data.source import Reading, Source
 from tfdist.data.streams import IterableSource, first_batch
+from tfdist.data.tf_groups import GroupedPass, group_size, grouped, reads_outside_state
 from tfdist.errors import InputError
 
 _SHUFFLE_BUFFER_ROWS = 10_000
@@ -67,20 +68,44 @@ class _Passes:
         threading.Thread(target=holder.clear, name="tfdist-release", daemon=False).start()
 
 
+class _Reader:
+    """Starts passes over a dataset of batches, in groups where that is safe and pays."""
+
+    def __init__(self, dataset: Any, reading: Reading) -> None:
+        self.size, self._reading = group_size(dataset), reading
+        self._passes = _Passes(grouped(dataset, self.size) if self.size > 1 else dataset)
+        self.latest: GroupedPass
+
+    def start(self) -> Iterator[Batch]:
+        if self.size == 1:
+            return (_to_batch(element, self._reading) for element in self._passes)
+        self.latest = GroupedPass(self._passes, self._reading)
+        return self.latest
+
+
 class _BatchDatasetSource(IterableSource):
     read_once = True
 
     def __init__(self, dataset: Any, reading: Reading) -> None:
         count = int(dataset.cardinality() if callable(dataset.cardinality) else dataset.cardinality)
-        self.endless = count == tf.data.INFINITE_CARDINALITY
-        super().__init__(_Passes(dataset), reading, batches=count if count >= 0 else None)
+        self._dataset, self._reader = dataset, _Reader(dataset, reading)
+        self.stack_size, endless = self._reader.size, count == tf.data.INFINITE_CARDINALITY
+        super().__init__((), reading, count if count >= 0 else None, endless)
         first = tf.nest.flatten(dataset.element_spec)[0]
         self.even = isinstance(first, tf.TensorSpec) and first.shape[:1].is_fully_defined()
         specs = Batch.unpack(dataset.element_spec).named_arrays()
         self.varying = next((name for name, spec in specs if _has_open_length(spec)), None)
 
-    def to_batch(self, element: Any) -> Batch:
-        return _to_batch(element, self._reading)
+    def stack(self, most: int) -> Batch:
+        return self._reader.latest.stack(most)
+
+    def drop_read_ahead(self) -> None:
+        # Otherwise the pass goes on, and a seeded shuffle begins in the order that Keras gets.
+        if reads_outside_state(self._dataset):
+            super().drop_read_ahead()
+
+    def _new_pass(self) -> Iterator[Batch]:
+        return self._reader.start()
 
 
 class _RowDatasetSource(Source):
@@ -95,19 +120,19 @@ class _RowDatasetSource(Source):
         rows = int(dataset.cardinality())
         self.endless = rows == tf.data.INFINITE_CARDINALITY
         self.batches = math.ceil(rows / self._batch_size) if rows >= 0 else None
-        self.example = first_batch(self._batched(dataset), reading)
+        self._reader = _Reader(dataset.batch(self._batch_size), reading)
+        self.example = first_batch(self._reader.start(), reading)
+        self.stack_size = self._reader.size
 
     def read(self, epoch: int) -> Iterator[Batch]:
-        if not self._reading.shuffle:
-            return self._batched(self._dataset)
-        seed = int(self._reading.random(epoch).integers(1, 2**31))
-        return self._batched(
-            self._dataset.shuffle(_SHUFFLE_BUFFER_ROWS, seed, reshuffle_each_iteration=False)
-        )
+        if self._reading.shuffle:
+            seed = int(self._reading.random(epoch).integers(1, 2**31))
+            rows = self._dataset.shuffle(_SHUFFLE_BUFFER_ROWS, seed, reshuffle_each_iteration=False)
+            self._reader = _Reader(rows.batch(self._batch_size), self._reading)
+        return self._reader.start()
 
-    def _batched(self, rows: tf.data.Dataset) -> Iterator[Batch]:
-        elements = _Passes(rows.batch(self._batch_size))
-        return (_to_batch(element, self._reading) for element in elements)
+    def stack(self, most: int) -> Batch:
+        return self._reader.latest.stack(most)
 
 
 def _has_open_length(spec: Any) -> bool:

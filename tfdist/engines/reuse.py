@@ -10,7 +10,7 @@ import keras
 
 from tfdist.model.calls import Mode, compile_marks, same_objects
 
-_kept: weakref.WeakKeyDictionary[keras.Model, dict[Hashable, tuple[list[Any], Any]]]
+_kept: weakref.WeakKeyDictionary[keras.Model, dict[tuple[Mode, Hashable], tuple[list[Any], Any]]]
 _kept = weakref.WeakKeyDictionary()
 
 
@@ -25,6 +25,27 @@ def keep(
 ) -> None:
     """`traced` must not refer back to the model, or neither is ever freed."""
     _kept.setdefault(model, {})[mode, key] = [*_traced_from(model, mode), *held], traced
+
+
+def forget(model: keras.Model, mode: Mode, kind: type = object) -> None:
+    """Drop what was kept for a step, or only what is of this kind."""
+    entries = _kept.get(model, {})
+    for key, (_, traced) in list(entries.items()):
+        if key[0] == mode and isinstance(traced, kind):
+            del entries[key]
+
+
+def make_function(model: keras.Model, mode: Mode) -> None:
+    """Have Keras make its own function for the step, as its `fit` would. That traces nothing.
+
+    Setting the function to None, which is how users ask Keras to trace again, then shows.
+    """
+    before = _traced_from(model, mode)
+    getattr(keras.Model, f"make_{mode}_function")(model)
+    after = _traced_from(model, mode)
+    for key, (marks, _) in _kept.get(model, {}).items():
+        if key[0] == mode and same_objects(marks[: len(before)], before):
+            marks[: len(before)] = after
 
 
 def _traced_from(model: keras.Model, mode: Mode) -> list[Any]:

@@ -37,10 +37,11 @@ def paired_inputs(declared: dict[str, Any], x: Any) -> list[tuple[str, Any, Any]
     if isinstance(x, Mapping):
         names = [name for name in declared if x.get(name) is not None]
         return [("x" + subscript(name), x[name], declared[name]) for name in names]
-    arrays = list(named_leaves("x", x))
-    if len(arrays) != len(declared):
+    leaves = keras.tree.flatten(x)
+    if len(leaves) != len(declared):
         return []
-    return [(*named, tensor) for named, tensor in zip(arrays, declared.values(), strict=True)]
+    given = [each for leaf, each in zip(leaves, declared.values(), strict=True) if leaf is not None]
+    return [(*named, tensor) for named, tensor in zip(named_leaves("x", x), given, strict=True)]
 
 
 def unbatched_ranks(model: keras.Model) -> tuple[int, ...]:
@@ -60,12 +61,20 @@ def explain_mismatch(model: keras.Model, batch: Batch, prefix: str) -> InputErro
     declared = declared_inputs(model)
     pairs = paired_inputs(declared, batch.x)
     listed = ", ".join(f'"{name}"' for name in declared)
+    required = [name for name, tensor in declared.items() if not _is_optional(tensor)]
     if isinstance(batch.x, Mapping):
-        for name in (name for name in declared if name not in batch.x):
+        for name in (name for name in required if name not in batch.x):
+            strays = [key for key in batch.x if key not in declared]
+            meant = next(filter(None, (did_you_mean(key, [name]) for key in strays)), "")
             return InputError(
                 f'{prefix}x has no key "{name}", which the model needs; it has '
                 f"{', '.join(map(repr, batch.x))}. Use the names of the model's inputs: {listed}."
-                f"{did_you_mean(next(iter(batch.x.keys() - declared), name), [name])}"
+                f"{meant}"
+            )
+        for name in (name for name in declared if name not in batch.x):
+            return InputError(
+                f'{prefix}x has no key "{name}". That input is optional, but Keras still needs '
+                f'its key. To leave it out, pass "{name}": None.'
             )
     elif declared and not pairs:
         return InputError(
@@ -89,6 +98,10 @@ def shape_mismatch(model: keras.Model, batch: Batch, prefix: str) -> InputError 
                 "features that the model was built for, or build it for these."
             )
     return None
+
+
+def _is_optional(tensor: Any) -> bool:
+    return bool(tensor._keras_history.operation.optional)
 
 
 def _children(nest: Any) -> list[Any]:

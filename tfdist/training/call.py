@@ -14,7 +14,8 @@ import keras
 
 from tfdist.cluster.joining import join, joined_hardware
 from tfdist.cluster.team import Team
-from tfdist.data.batch import Batch
+from tfdist.data.arrays import ArraySource
+from tfdist.data.batch import PART_NAMES, Batch
 from tfdist.data.rank_sources import Sharded, same_on_all_ranks
 from tfdist.data.shares import part_sizes
 from tfdist.data.source import DEFAULT_BATCH_SIZE, NoRows, Reading, Source
@@ -65,7 +66,7 @@ class Call:
     def __init__(
         self, function: str, given: SimpleNamespace, team: Team, at_end: ExitStack
     ) -> None:
-        self.at_end, self.stopwatch = at_end, Stopwatch()
+        self._given, self.at_end, self.stopwatch = given, at_end, Stopwatch()
         arguments.check_model(given.model, function)
         arguments.check_choice("verbose", given.verbose, "auto", 0, 1, 2)
         arguments.check_micro_batch_size(given.micro_batch_size)
@@ -169,6 +170,18 @@ class Call:
         if self._apart:
             self.at_end.enter_context(self.team.alone())
         return runner
+
+    def validation_arguments(self, source: Source) -> dict[str, Any]:
+        """The data and sizes with which Keras's `fit` would call `evaluate`."""
+        given, data = self._given, self._given.validation_data
+        if data is None:
+            held_out = source.alone() if isinstance(source, Sharded) else source
+            assert isinstance(held_out, ArraySource)
+            data = tuple(held_out.table)
+        return dict(zip(PART_NAMES, Batch.unpack(data), strict=True)) | {
+            "batch_size": given.validation_batch_size or given.batch_size,
+            "steps": given.validation_steps,
+        }
 
     def state(self, runner: Runner) -> dict[str, Any]:
         return state_of(self.model, self.mode) | dict(runner.step.extra_variables)

@@ -9,13 +9,17 @@ import keras
 from keras.callbacks import Callback
 
 from tfdist.cluster.team import Team
+from tfdist.data.feed import Changes
 from tfdist.errors import InputError
 from tfdist.model.calls import Mode
 from tfdist.model.internals import profiles_batches
 
 # Their batch hooks give the same result when called once after each run of steps. TerminateOnNaN
 # can be among them because the device ends the run at the step whose loss is not finite.
-_CONTENT_WITH_RUNS = (keras.callbacks.TerminateOnNaN, keras.callbacks.ProgbarLogger)
+_SAFE_TO_CALL_ONCE_PER_RUN = (keras.callbacks.TerminateOnNaN, keras.callbacks.ProgbarLogger)
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+# Their callbacks change neither the data nor what the step computes.
+_LIBRARIES = ("keras.", "tfdist.")
 _WRITERS = {"ModelCheckpoint", "CSVLogger", "TensorBoard", "BackupAndRestore", "OrbaxCheckpoint"}
 _WRITERS |= {"ProgbarLogger", "RemoteMonitor"}
 
@@ -40,25 +44,34 @@ def flatten_callbacks(callbacks: Any) -> list[Callback]:
 
 
 class BatchHooks:
+    """The batch hooks of one of a call's steps, and what else runs around that step."""
+
     def __init__(self, callbacks: Sequence[Callback], mode: Mode, team: Team) -> None:
         self._mode = mode
-        owners = [(callback, _hook_owners(callback, mode)) for callback in callbacks]
+        begin, end = ([f"on_{mode}_batch_{edge}"] for edge in ("begin", "end"))
+        if mode == "train":
+            begin, end = [*begin, "on_batch_begin"], [*end, "on_batch_end"]
+        owners = [(callback, _hook_owners(callback, begin + end)) for callback in callbacks]
         self._callbacks = [
             callback
             for callback, classes in owners
             if not all(_is_idle(callback, owner) for owner in classes)
         ]
         every_batch = any(
-            owner not in _CONTENT_WITH_RUNS and not _is_idle(callback, owner)
+            owner not in _SAFE_TO_CALL_ONCE_PER_RUN and not _is_idle(callback, owner)
             for callback, classes in owners
             for owner in classes
         )
         halt_on_nan = mode == "train" and any(
             keras.callbacks.TerminateOnNaN in classes for _, classes in owners
         )
+        # All of training's hooks run before a validation's first batch.
+        first = [*begin, "on_train_begin", "on_epoch_begin"] if mode == "train" else _HOOKS
+        changes = [_runs_users_code(callbacks, names) for names in (first, _HOOKS, begin + end)]
         # A rank may have callbacks of its own, but all must run their steps alike.
-        needs = team.gather("preparing its callbacks", (every_batch, halt_on_nan))
-        self.every_batch, self.halt_on_nan = map(any, zip(*needs, strict=True))
+        needs = team.gather("preparing its callbacks", (every_batch, halt_on_nan, *changes))
+        self.every_batch, self.halt_on_nan, *changes = map(any, zip(*needs, strict=True))
+        self.changes = Changes(*changes)
 
     def begin(self, batch: int) -> None:
         for callback in self._callbacks:
@@ -69,11 +82,13 @@ class BatchHooks:
             getattr(callback, f"on_{self._mode}_batch_end")(batch, logs=logs)
 
 
-def _hook_owners(callback: Callback, mode: Mode) -> set[type | None]:
-    """The classes that define its batch hooks; None for one set on it, as LambdaCallback does."""
-    names = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
-    if mode == "train":
-        names += ["on_batch_begin", "on_batch_end"]
+def _runs_users_code(callbacks: Sequence[Callback], hooks: Sequence[str]) -> bool:
+    owners = (owner for callback in callbacks for owner in _hook_owners(callback, hooks))
+    return any(each is None or not each.__module__.startswith(_LIBRARIES) for each in owners)
+
+
+def _hook_owners(callback: Callback, names: Sequence[str]) -> set[type | None]:
+    """The classes that define these hooks; None for one set on it, as LambdaCallback does."""
     owners = {
         None
         if name in vars(callback)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import sys
 from collections.abc import Container
@@ -22,8 +23,9 @@ from tfdist.planning.spent import advise
 from tfdist.training.breaks import SIGTERM_STATUS, Pause, Paused
 from tfdist.training.call import Call
 from tfdist.training.fitting import Fit
+from tfdist.training.overrides import has_override, routed
 from tfdist.training.progress import Progress
-from tfdist.training.runner import Runner
+from tfdist.training.runner import Runner, join_outputs
 
 
 def train(call: Call, fit: Fit) -> keras.callbacks.History:
@@ -33,6 +35,7 @@ def train(call: Call, fit: Fit) -> keras.callbacks.History:
     history.plan = fit.training.plan
     model.stop_training = False
     events.on_train_begin()
+    fit.training.follow_model()  # now, so that a checkpoint finds the variables that this makes
     first = call.team.from_chief("beginning", int(restored_epoch(model) or fit.initial_epoch))
     at = keeper.begin(first)
     with keeper.catching_sigterm():
@@ -67,18 +70,17 @@ def predict(call: Call, runner: Runner, source: Source) -> Any:
     events.on_predict_end()
     rows = slice(0 if isinstance(source, Sharded) and not source.has_rows else None)
 
-    def join(*parts: Any) -> Any:
-        joined = None if parts[0] is None else call.engine.concatenate(parts)
-        return joined[rows] if isinstance(joined, np.ndarray) else joined
-
-    return keras.tree.map_structure(join, *batches)
+    return keras.tree.map_structure(
+        lambda output: output[rows] if isinstance(output, np.ndarray) else output,
+        join_outputs(call.engine, batches),
+    )
 
 
 def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress) -> bool:
     """Runs an epoch, or the rest of one. Returns whether another may follow."""
     model, training, validation, keeper = call.model, fit.training, fit.validation, fit.keeper
     at = keeper.at
-    training.step.reset_metrics()
+    training.reset_metrics()
     events.on_epoch_begin(at.epoch)
     keeper.epoch_has_begun()
     call.align(training)
@@ -90,7 +92,7 @@ def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress)
     logs = dict(at.logs or {})
     if validation and not validation.feed.exhausted and _is_due(at.epoch, fit.validation_freq):
         keeper.validation_begins()
-        scores = _test(model, validation, events, None)
+        scores = _validate(call, validation, events)
         logs.update({f"val_{name}": value for name, value in scores.items()})
     progress.finish(logs)  # first, so that what callbacks print starts on a line of its own
     events.on_epoch_end(at.epoch, logs)
@@ -101,6 +103,27 @@ def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress)
         raise Paused(pause)
     keeper.save_epoch(last)
     return not last
+
+
+def _validate(call: Call, runner: Runner, events: CallbackList) -> dict[str, Any]:
+    """Keras validates by calling `model.evaluate`, so an override of that takes part."""
+    model, stock = call.model, keras.Model.evaluate
+    if not has_override(model, "evaluate"):
+        return _test(model, runner, events, None)
+    given = call.validation_arguments(runner.source)
+    given |= {"callbacks": events, "return_dict": True, "_use_cached_eval_dataset": True}
+    try:
+        inspect.signature(model.evaluate).bind(**given)
+    except TypeError:  # it is not written for validation, and Keras could not call it either
+        return _test(model, runner, events, None)
+
+    def evaluate(*arguments: Any, _use_cached_eval_dataset: bool = False, **keywords: Any) -> Any:
+        if _use_cached_eval_dataset:
+            return _test(model, runner, events, None)
+        return stock(model, *arguments, **keywords)
+
+    with routed(model, "evaluate", evaluate):
+        return dict(model.evaluate(**given))
 
 
 def _timed_plan(call: Call, fit: Fit) -> Plan:
@@ -135,6 +158,7 @@ def _pause(call: Call, fit: Fit, progress: Progress, reason: Pause) -> None:
 def _start(call: Call, runner: Runner, epochs: int | None = None) -> tuple[CallbackList, Progress]:
     """`epochs` is given for training only."""
     call.engine.repair()  # only now that no check can refuse the call
+    runner.begin()
     call.align(runner)
     events = CallbackList(
         list(call.callbacks),
@@ -151,10 +175,11 @@ def _start(call: Call, runner: Runner, epochs: int | None = None) -> tuple[Callb
 def _test(
     model: keras.Model, runner: Runner, events: CallbackList, progress: Progress | None
 ) -> dict[str, Any]:
+    runner.begin()
     runner.feed.rewind()
     model.stop_evaluating = False
     events.on_test_begin()
-    runner.step.reset_metrics()
+    runner.reset_metrics()
     try:
         logs = runner.logs(0, progress)
     except Paused:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -13,11 +14,12 @@ import numpy as np
 
 from tfdist.cluster.team import Team
 from tfdist.data.batch import Block
-from tfdist.data.feed import Feed
+from tfdist.data.feed import Consumer, Feed
+from tfdist.data.prefetch import Stalled
 from tfdist.engines.base import Engine, Step, Workload
 from tfdist.errors import InputError, warn
 from tfdist.hardware.description import Hardware
-from tfdist.model.calls import compile_marks, has_own_step, same_objects
+from tfdist.model.calls import has_own_step
 from tfdist.planning.facts import Request
 from tfdist.planning.plan import Plan
 from tfdist.planning.step_checks import varying_shapes
@@ -62,21 +64,19 @@ class Runner:
             )
         self._stopwatch = stopwatch
         self.supervisor = Supervisor(model, engine, workload, hardware, request, stopwatch)
-        self._compiled_with = compile_marks(model, mode)
+        self._engine, self._execution = engine, model.steps_per_execution if model.compiled else 1
         self.steps = steps or source.batches
-        one_by_one = self._hooks.every_batch or not self.step.loops
+        self.breaks = Breaks()
         self.feed = Feed(
             source,
             steps,
-            partial(engine.place, self.plan),
-            one_by_one=one_by_one,
-            may_reside=engine.can_hold(source.example),
-            limits=self.step.limits,
+            self._consumer(),
+            steps_per_execution=self._execution,
+            changes=self._hooks.changes,
             prefix=prefix,
             team=team,
-            wants=self.step.wants,
+            gives_up=lambda: bool(self.breaks.wants_pause()),
         )
-        self.breaks = Breaks()
         self._run_length, self._compilations = 1, 0
         # Without those that had to be compiled first.
         self.steps_timed = 0
@@ -89,38 +89,100 @@ class Runner:
     def step(self) -> Step:
         return self.supervisor.step
 
-    def results(self, epoch: int, progress: Progress | None, done: int = 0) -> Iterator[Any]:
-        """Run an epoch, of which `done` steps have run before a checkpoint.
+    def begin(self) -> None:
+        """Call before the callbacks learn that training, evaluation or prediction begins."""
+        self.follow_model()
+        self.feed.begin()
+
+    def follow_model(self) -> None:
+        """Make the step again if a callback has done what would have Keras trace it again."""
+        if self.supervisor.follow_model():
+            self.feed.serve(self._consumer())
+
+    def reset_metrics(self) -> None:
+        # A step that is about to be made again knows only the metrics of the old `compile`.
+        (self._model if self.supervisor.recompiled() else self.step).reset_metrics()
+
+    def results(
+        self, epoch: int, progress: Progress | None, done: int = 0, logs: Logs | None = None
+    ) -> Iterator[Any]:
+        """Run an epoch, of which `done` steps have run, and given `logs`, before a checkpoint.
 
         Yields the logs after each run of steps, or each batch's predictions.
         """
-        marks = compile_marks(self._model, self._mode)
-        if not same_objects(marks, self._compiled_with):  # a callback has compiled the model again
-            self.supervisor.renew()
-            self._compiled_with = marks
+        self.follow_model()
         self.agree()
         with closing(self.feed.epoch(epoch)) as blocks, self._releasing():
-            for block in self._stopwatch.waiting_for(blocks):
+            try:
+                waited_for = self._stopwatch.waiting_for(blocks)
+                yield from self._executions(waited_for, progress, done, logs or {})
+            except Stalled:
+                raise Paused(self.agree()) from None
+
+    def _executions(
+        self, blocks: Iterator[Block], progress: Progress | None, done: int, logs: Logs
+    ) -> Iterator[Any]:
+        """An execution is the steps between the hooks of a batch's beginning and of its end."""
+        # Keras runs one more execution when it is asked to stop before an epoch's first.
+        exact = self._hooks.every_batch or self._stopped
+        size, predicts = self._execution if exact else 1, self._mode == "predict"
+        block, position = None, 0
+        outputs: list[Any] = []
+        under_way = done % size > 0 and self.feed.expects(done)
+        while True:
+            if not under_way and self.feed.expects(done):
+                under_way = self._begin_execution(done)
+            if block is None or position == block.stop:
+                if (block := next(blocks, None)) is None:
+                    break
                 position = block.start
-                while position < block.stop:
-                    self._hooks.begin(done)
-                    compilations = self.step.compilations
-                    reached, result = self._run(block, position)
-                    done, position = done + reached - position, reached
-                    predicts = self._mode == "predict"
-                    logs = {} if predicts else plain_logs(result)
-                    if self.step.compilations > compilations:
-                        self._count_compilation()
-                    self._hooks.end(done - 1, {"outputs": result} if predicts else logs)
-                    if progress:
-                        progress.advance(done, logs, self.step.compilations > compilations)
-                    yield result if predicts else logs
-                    pause = self.agree()
-                    self.breaks.after_run(done, logs, last=self._stopped or bool(pause))
-                    if self._stopped:
-                        return
-                    if pause:
-                        raise Paused(pause)
+            under_way = under_way or self._begin_execution(done)  # data longer than it says
+            compilations = self.step.compilations
+            reached, result = self._run(block, position, size - done % size if exact else None)
+            done, position = done + reached - position, reached
+            if compiled := self.step.compilations > compilations:
+                self._count_compilation()
+            logs, outputs = ({}, [*outputs, result]) if predicts else (plain_logs(result), [])
+            if done % size == 0 or not self.feed.expects(done):
+                self._end_execution(done + -done % size, logs, outputs)
+                under_way, outputs = False, []
+            if progress:
+                progress.advance(done, logs, compiled)
+            yield result if predicts else logs
+            pause = self.agree()
+            stops = self._stopped and not under_way
+            self.breaks.after_run(done, logs, last=stops or bool(pause))
+            if stops:
+                return
+            if pause:
+                raise Paused(pause)
+        if under_way and done % size:
+            self._end_execution(done + -done % size, logs, outputs)
+
+    def _begin_execution(self, done: int) -> bool:
+        self._hooks.begin(done)
+        if self._hooks.changes.between_executions and self.supervisor.may_be_outdated():
+            self.follow_model()
+        return True
+
+    def _end_execution(self, stop: int, logs: Logs, outputs: list[Any]) -> None:
+        """Keras numbers the last batch of a short execution as if the execution were full."""
+        if self._hooks.every_batch:
+            self.step.pause()
+        if outputs:
+            joined = outputs[0] if len(outputs) == 1 else join_outputs(self._engine, outputs)
+            logs = {"outputs": joined}
+        self._hooks.end(stop - 1, logs)
+
+    def _consumer(self) -> Consumer:
+        step, most = self.step, self._execution if self._hooks.every_batch else sys.maxsize
+        return Consumer(
+            partial(self._engine.place, self.plan),
+            most=most if step.loops else 1,
+            may_reside=self._engine.can_hold(self.source.example),
+            limits=step.limits,
+            wants=step.wants,
+        )
 
     def close(self) -> None:
         """A tf.data iterator that outlives the call can hang the interpreter's exit."""
@@ -144,26 +206,25 @@ class Runner:
         self, epoch: int, progress: Progress | None, done: int = 0, logs: Logs | None = None
     ) -> Logs:
         """Run an epoch, and return its logs. `logs` are those after the steps already `done`."""
-        for latest in self.results(epoch, progress, done):
+        for latest in self.results(epoch, progress, done, logs):
             logs = latest
         # Processors of different makes may round differently, and callbacks must decide alike.
         shared: Logs = self._team.from_chief("ending an epoch", self._final(logs))
         return shared
 
-    def _run(self, block: Block, position: int) -> tuple[int, Any]:
+    def _run(self, block: Block, position: int, most: int | None) -> tuple[int, Any]:
         if self._hooks.every_batch and self._mode == "train":
             self._require_same_rate()
-        # Keras runs one more batch when asked to stop before an epoch's first.
-        steps = 1 if self._stopped else min(self._run_length, self.breaks.steps_allowed())
+        steps = min(most or sys.maxsize, self._run_length, self.breaks.steps_allowed())
         stop, began = min(block.stop, position + steps), time.monotonic()
         if self.step.outdated():
             self.supervisor.renew()
+        if self._hooks.changes.before_first_batch:
+            self.supervisor.trace_late()
         attempt = partial(self._run_timed, block, position, stop)
         reached, result = self.supervisor.run(attempt, block.rows)
         if block.order is not None:
             self._pace(reached - position, time.monotonic() - began)
-        if self._hooks.every_batch:
-            self.step.pause()
         return reached, result
 
     def _run_timed(self, block: Block, start: int, stop: int, step: Step) -> tuple[int, Any]:
@@ -220,6 +281,13 @@ def _merged(by_rank: list[tuple[bool, int, int]]) -> tuple[bool, int, int]:
     return any(stops), max(pauses), run_lengths[0]
 
 
+def join_outputs(engine: Engine, batches: Sequence[Any]) -> Any:
+    """Join the predictions of several batches, output by output."""
+    return keras.tree.map_structure(
+        lambda *parts: None if parts[0] is None else engine.concatenate(parts), *batches
+    )
+
+
 def plain_logs(results: Mapping[str, Any] | None) -> dict[str, Any]:
     """Flat and in order of name, with Python floats for scalars, as Keras hands logs on."""
     logs: dict[str, Any] = {}
@@ -228,5 +296,6 @@ def plain_logs(results: Mapping[str, Any] | None) -> dict[str, Any]:
             logs.update(plain_logs(value))
         elif value is not None:
             array = np.asarray(value)
-            logs[name] = float(array.item()) if array.size == 1 and array.dtype != object else array
+            is_number = array.ndim == 0 and array.dtype.kind not in "OSU"
+            logs[name] = float(array) if is_number else array
     return logs

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import keras
 
+from tfdist.engines import reuse
 from tfdist.engines.base import Engine, Step, Workload
 from tfdist.errors import Finding, OutOfMemory, XlaRefused, warn
 from tfdist.hardware.catalogue import load_catalogue
 from tfdist.hardware.description import Hardware
+from tfdist.model.calls import compile_marks, same_objects
+from tfdist.model.rebuilding import UnbuiltOptimizers
 from tfdist.planning.decide import decide
 from tfdist.planning.facts import Facts, Request
 from tfdist.planning.plan import Plan
@@ -47,10 +51,44 @@ class Supervisor:
         self._model, self._engine, self._workload = model, engine, workload
         self._hardware, self._request, self._stopwatch = hardware, request, stopwatch
         self._warned: set[Finding | str] = set()
+        # Keras traces a step when it first runs, so until then it sees every change.
+        self._untraced = self._function is None
+        if self._untraced:
+            reuse.forget(model, workload.mode)
+        self._unbuilt = UnbuiltOptimizers(model, workload.mode)
         with stopwatch.on("compile"):
             self._build(*self._decide(self._inspect()))
+        self._note_model()
         # The data is about to be laid out on these devices.
         self._request = replace(request, keep=self.plan.topology)
+
+    def recompiled(self) -> bool:
+        """Whether the model was compiled again, or Keras's function for the step was replaced."""
+        return not same_objects(self._marks, compile_marks(self._model, self._workload.mode))
+
+    def may_be_outdated(self) -> bool:
+        """False if `follow_model` has nothing to do. It is quick enough to ask at every batch."""
+        return self._untraced or self._function is not self._known_function
+
+    def follow_model(self) -> bool:
+        """Make the step again if Keras would trace another now. Returns whether it did."""
+        model, recompiled = self._model, self.recompiled()
+        thawed = self._untraced and not same_objects(self._trainable, model.trainable_variables)
+        if recompiled or thawed:
+            self.step.release()
+            with self._unbuilt.built_again() if thawed else nullcontext():
+                self._unbuilt = UnbuiltOptimizers(model, self._workload.mode)
+                self.renew()
+            self._untraced = True
+        if self._function is None:
+            reuse.make_function(model, self._workload.mode)
+        self._note_model()
+        return recompiled or thawed
+
+    def trace_late(self) -> None:
+        """Have a first run trace the step anew, since callbacks have run after its inspection."""
+        if self._untraced and (forget := getattr(self.step, "forget_traces", None)):
+            forget()
 
     def renew(self) -> None:
         """Make the step again, after a callback has compiled the model or moved its variables."""
@@ -63,7 +101,7 @@ class Supervisor:
 
     def run(self, attempt: Callable[[Step], Result], batch_rows: int) -> Result:
         """Call `attempt` with the step, and with that of a new plan after each setback."""
-        refusal = None
+        refusal, self._untraced = None, False
         while True:
             try:
                 result = attempt(self.step)
@@ -91,6 +129,14 @@ class Supervisor:
                 f"Set `model.supports_jit = False` to skip the attempt. XLA says: {refusal}"
             )
         return result
+
+    @property
+    def _function(self) -> object:
+        return getattr(self._model, f"{self._workload.mode}_function")
+
+    def _note_model(self) -> None:
+        self._marks = compile_marks(self._model, self._workload.mode)
+        self._known_function, self._trainable = self._function, self._model.trainable_variables
 
     def _inspect(self) -> Facts:
         mode, source, _ = self._workload

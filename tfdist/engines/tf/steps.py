@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
 from tfdist.data.limits import Limit
+from tfdist.engines import reuse
 from tfdist.engines.base import Step
 from tfdist.engines.tf import placement
 from tfdist.engines.tf.linkage import naming_who_forces_xla
@@ -28,6 +29,7 @@ from tfdist.engines.tf.programs import (
     to_host,
     trace,
 )
+from tfdist.engines.tf.replicas.tracing import Trace
 from tfdist.engines.tf.retrying import Snapshot, updating_last
 from tfdist.engines.tf.scopes import is_from_scope, outside_any_scope
 from tfdist.errors import InputError, OutOfMemory, XlaRefused
@@ -104,6 +106,10 @@ class CompiledStep(Step):
         self._usual_specs = [first_specs]
         self._variants.clear()
         self._moves = placement.moves()
+
+    def forget_traces(self) -> None:
+        """Drop the trace that the plan was made from, so that programs get one of their own."""
+        reuse.forget(self._model(), self._mode, Trace)
 
     def outdated(self) -> bool:
         return self._moves != placement.moves()
