@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tfdist.packing import fingerprint, pack, unpack
+from tfdist.packing import alike, fingerprint, pack, summarize, unpack
 
 LEAVES = [None, True, 2**70, float("inf"), "naïve\n", b"\xff", np.float32(0.1), np.float64(0.1)]
 LEAVES += [np.zeros((0, 3)), np.array(["a", "bc"]), np.array([b"a", "b"], object), {1, 2}]
@@ -44,3 +44,22 @@ def test_a_fingerprint_sees_order_shape_and_text_but_not_the_layout_in_memory():
     others = [table[::-1], table.reshape(3, 4), np.array(["a"], object), np.array(["b"], object)]
     assert len({fingerprint([array]) for array in [table, *others]}) == 5
     assert fingerprint([np.asfortranarray(table)]) == fingerprint([table])
+
+
+@pytest.mark.parametrize("shape", [(1,), (600_000,), (3000, 3), (40, 30, 30)])
+def test_a_summary_sees_one_changed_value_or_two_swapped_rows_but_not_rounding(shape):
+    random = np.random.default_rng(0)
+    table = random.normal(size=shape).astype("float32")
+    if len(shape) == 2:
+        table[:, 0], table[5, 1] = 1e9 * table[:, 0], np.nan
+    changed, summary = table.copy(), [summarize(table)]
+    changed.flat[-1] += 0.1
+    assert alike(summary, [summarize(np.nextafter(table, np.float32(np.inf)))])
+    assert not alike(summary, [summarize(changed)])
+    assert len(table) == 1 or not alike(summary, [summarize(table[[1, 0, *range(2, len(table))]])])
+
+
+def test_a_summary_of_integers_or_text_is_exact():
+    arrays = [np.array([10**15, 1]), np.array([10**15 + 1, 1]), np.array(["a", "b"], object)]
+    found = [[alike([summarize(a)], [summarize(b.copy())]) for a in arrays] for b in arrays]
+    np.testing.assert_equal(found, np.eye(3))

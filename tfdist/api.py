@@ -83,6 +83,7 @@ def fit(
     checkpoint_dir: Any = None,
     checkpoint_every: int | str = "epoch",
     resume_from: Any = None,
+    resume_anyway: bool | str = False,
     time_limit: float | None = None,
     sharded_input: bool = False,
     compression: str | None = None,
@@ -95,12 +96,14 @@ def fit(
     global batch, and `class_weight` may be given for each output: `{"name": {0: 1.0, 1: 5.0}}`.
 
     Args:
-        strategy: "auto", "single", "mirrored", "tpu", "horovod", "multi_worker", "sharded",
-            "pipeline", or a `tf.distribute.Strategy`.
+        strategy: "auto", "single", "mirrored", "mesh", "tpu", "horovod", "multi_worker",
+            "sharded", "pipeline", or a `tf.distribute.Strategy`.
         seed: Fixes the shuffle order. Unset, that follows `keras.utils.set_random_seed`.
         checkpoint_dir: Save the run there; the same call resumes it, on any hardware.
         checkpoint_every: "epoch", or a number of steps.
         resume_from: Another folder of checkpoints to resume from. It is only read.
+        resume_anyway: True goes on from a checkpoint although the data, the model or the call is
+            not what it was. "data" allows only other data, such as an unseeded shuffle.
         time_limit: Seconds after which to save a checkpoint and return.
         sharded_input: Under a launcher, whether each rank brings its own rows, not all the same.
         compression: "float16" halves the gradients that ranks exchange.

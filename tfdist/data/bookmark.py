@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tfdist.data.batch import Batch
 from tfdist.data.source import Source
-from tfdist.errors import warn
-from tfdist.packing import fingerprint
+from tfdist.packing import Summary, alike, fingerprint, summarize
 
 
 @dataclass
@@ -27,6 +26,10 @@ class Bookmark:
     # As the latest pass began: the checksum of its first batch, and the global generators.
     first_batch: int | None = None
     generators: Any = None
+    # Summaries of some batches of the latest pass. None, as with no checkpoints, takes none.
+    samples: list[list[Summary]] | None = None
+    # Set by `replay`, if the data has not come as it did.
+    differs: bool = False
 
     @property
     def latest_pass(self) -> list[tuple[int, bool, int]]:
@@ -36,37 +39,46 @@ class Bookmark:
     def begin_pass(self, source: Source, epoch: int) -> Iterator[Batch]:
         self.first_batch, self.generators = None, global_generators()
         batches = source.read(epoch)
-        return itertools.chain(map(self._note, itertools.islice(batches, 1)), batches)
+        if self.samples is None:
+            return batches
+        self.samples = []
+        return map(partial(self._note, self.samples), itertools.count(), batches)
 
-    def _note(self, batch: Batch) -> Batch:
-        self.first_batch = fingerprint(batch.arrays())
+    def _note(self, samples: list[list[Summary]], index: int, batch: Batch) -> Batch:
+        if index == 0:
+            self.first_batch = fingerprint(batch.arrays())
+        # The first 32, and then 16 to each doubling: no gap is over 1/16 of what came before it.
+        if index % (1 << max(0, index.bit_length() - 5)) == 0:
+            samples.append([summarize(array, groups=4) for array in batch.arrays()])
         return batch
 
 
-def replay(source: Source, mark: Bookmark, prefix: str) -> Iterator[Batch]:
+def replay(source: Source, mark: Bookmark, prefix: str = "") -> Iterator[Batch]:
     """Do to the source what the bookmarked run did. Returns the rest of the latest pass.
 
     A pass before that is only begun, which is what moves a `tf.data` shuffle on.
     """
     latest = len(mark.epochs) - len(mark.latest_pass)
     batches: Iterator[Batch] = iter(())
-    found = Bookmark()
+    then, missing = replace(mark), 0
+    mark.samples = []
     for index, (epoch, fresh, taken) in enumerate(mark.epochs):
         source.on_epoch_begin()
         if index == latest:
-            set_global_generators(mark.generators)
-            batches = found.begin_pass(source, epoch)
+            set_global_generators(then.generators)
+            batches = mark.begin_pass(source, epoch)
         elif fresh and source.depends_on != "epoch":
             batches = source.read(epoch)
         in_full = index >= latest or source.depends_on == "batches"
-        deque(itertools.islice(batches, taken if in_full else int(fresh)), maxlen=0)
+        read = sum(1 for _ in itertools.islice(batches, taken if in_full else int(fresh)))
+        missing += taken - read if in_full else 0
         if mark.epoch_ended or index + 1 < len(mark.epochs):
             source.on_epoch_end()
-    if None not in (found.first_batch, mark.first_batch) and found.first_batch != mark.first_batch:
-        warn(
-            f"The {prefix}data does not come as it did before the checkpoint, so this run will "
-            "not end exactly as an uninterrupted one. Seed whatever shuffles or augments it."
-        )
+    if then.samples is None:  # checkpoint format 1
+        same = None in (then.first_batch, mark.first_batch) or then.first_batch == mark.first_batch
+    else:  # the saved run may have read ahead
+        same = all(map(alike, then.samples, mark.samples))
+    mark.differs = bool(missing) or not same
     return batches
 
 

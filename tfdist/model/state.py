@@ -58,7 +58,7 @@ def describe_model(model: keras.Model, mode: Mode) -> dict[str, Any]:
         for index, optimizer in enumerate(all_optimizers(model)):
             title = f"optimizer {index}" if index else "the optimizer"
             facts[title] = type(optimizer).__name__
-            for name, value in optimizer.get_config().items():
+            for name, value in _optimizer_config(optimizer).items():
                 if name not in ("name", "learning_rate") and not isinstance(value, dict):
                     facts[f"the {name} of {title}"] = _text(value)
                 elif name == "learning_rate" and isinstance(value, dict):
@@ -85,6 +85,13 @@ def _layers(model: keras.Model) -> Iterator[keras.Layer]:
         yield layer
         if isinstance(layer, keras.Model):
             yield from _layers(layer)
+
+
+def _optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    try:
+        return dict(optimizer.get_config())
+    except (NotImplementedError, TypeError):  # its schedule has no config, which `fit` allows
+        return {}
 
 
 def _adapted(layer: keras.Layer, title: str) -> dict[str, str]:

@@ -36,7 +36,7 @@ def prepare_fit(call: Call, given: SimpleNamespace) -> Fit:
     """`given` has every argument of `tfdist.fit`."""
     began, model, seed = time.monotonic(), given.model, given.seed
     _check_arguments(given)
-    storage = open_storage(given, call.team)
+    storage = open_storage(given, call.team, call.at_end)
     if seed is None:
         seed = random.getrandbits(32) if given.shuffle else 0
         seed = storage.saved["identity"]["seed"] if storage.saved else seed
@@ -71,9 +71,9 @@ def prepare_fit(call: Call, given: SimpleNamespace) -> Fit:
     # A saved run may be resumed for more epochs, and must round alike throughout.
     training = call.runner("train", source, reading, kept, one_epoch=epochs == 1 and not kept)
     validation = call.runner("test", held_out, held_out_reading) if held_out else None
-    identity = identify(call, given, seed, training, storage.saved) if kept else {}
+    identity = identify(call, given, seed, (training, validation), storage.saved) if kept else {}
     if storage.saved:
-        require_same_run(storage, identity, epochs)
+        identity = require_same_run(storage, identity, epochs)
     deadline = began + given.time_limit if given.time_limit is not None else math.inf
     return Fit(
         training=training,

@@ -4,6 +4,7 @@ import json
 import resource
 import shutil
 import signal
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 
 import tfdist
 from tests.support import assert_same_weights, quick_mlp, regression
+from tfdist.packing import pack
 from tfdist.training.checkpoints.folder import Folder
 
 X, Y = regression(37)
@@ -32,7 +34,7 @@ def contents(folder):
 @pytest.fixture(scope="module")
 def three_epochs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    return folder, fit(folder, 3)
+    return folder, fit(folder, 3, seed=1)
 
 
 @pytest.fixture
@@ -64,13 +66,17 @@ def test_a_damaged_newest_falls_back_to_the_one_before_which_is_then_kept(saved,
 def test_no_changed_byte_is_ever_read_as_another_checkpoint(saved):
     (saved / "checkpoint-000002.tfdist").unlink()
     path, random = saved / "checkpoint-000003.tfdist", np.random.default_rng(0)
-    whole, expected, refused = path.read_bytes(), Folder(saved, "").read_newest(), 0
+
+    def read():
+        return pack(Folder(saved, "").read_newest(), bytes)
+
+    whole, expected, refused = path.read_bytes(), read(), 0
     for position in random.integers(0, len(whole), 400):
         changed = bytearray(whole)
         changed[position] ^= 1 << random.integers(8)
         path.write_bytes(changed)
         try:
-            np.testing.assert_equal(Folder(saved, "").read_newest(), expected)
+            assert read() == expected
         except tfdist.TfdistError as error:
             refused += "Every checkpoint" in str(error)
     assert refused > 300
@@ -88,6 +94,10 @@ def test_no_changed_byte_is_ever_read_as_another_checkpoint(saved):
         (lambda: {"model": quick_mlp(optimizer="adam")}, "the optimizer was SGD, and is now Adam"),
         (lambda: {"batch_size": 9}, "another call: batch_size was 8, and is now 9"),
         (lambda: {"seed": 5}, "another call: the seed"),
+        (lambda: {"x": X[::-1]}, "other data: the training data has other .*resume_anyway=True"),
+        (lambda: {"model": quick_mlp(outputs=2), "resume_anyway": True}, "shape of weight 2"),
+        (lambda: {"model": quick_mlp(loss="mae"), "resume_anyway": "data"}, "the loss was"),
+        (lambda: {"resume_anyway": "yes"}, "resume_anyway is 'yes'"),
         (lambda: {"epochs": 2}, "has reached epoch 3, but epochs is 2"),
     ],
 )
@@ -100,9 +110,54 @@ def test_another_models_or_calls_checkpoint_is_refused_with_both_unharmed(saved,
     assert contents(saved) == files
 
 
-def test_other_rows_of_the_same_count_are_warned_of(saved):
-    with pytest.warns(tfdist.TfdistWarning, match=r"not what .* was trained on"):
-        fit(saved, 3, x=X[::-1])
+@pytest.mark.parametrize(
+    ("anyway", "change"),
+    [
+        ("data", lambda: {"x": X[:30], "y": Y[:30]}),
+        (True, lambda: {"model": quick_mlp(optimizer=keras.optimizers.Adam(0.02), loss="mae")}),
+    ],
+)
+def test_resume_anyway_trains_the_saved_weights_as_the_call_says(
+    saved, three_epochs, anyway, change
+):
+    with pytest.warns(tfdist.TfdistWarning, match="goes on, as resume_anyway asks"):
+        resumed = fit(saved, 4, resume_anyway=anyway, seed=1, **change())
+    arguments = {"model": quick_mlp(), **change()}
+    arguments["model"].set_weights(three_epochs[1].get_weights())
+    assert_same_weights(resumed, fit(None, 4, initial_epoch=3, seed=1, **arguments), tolerance=0)
+
+
+def test_the_folder_is_locked_before_any_data_is_read(tmp_path):
+    def batches():
+        with pytest.raises(tfdist.TfdistError, match="Another run is saving"):
+            fit(tmp_path, 1)
+        yield X, Y
+
+    fit(tmp_path, 1, x=batches(), y=None, batch_size=None)
+    assert list(contents(tmp_path)) == ["checkpoint-000001.tfdist"]
+
+
+def test_a_check_leaves_no_folder_behind(tmp_path):
+    tfdist.check(quick_mlp(), X, Y, checkpoint_dir=tmp_path / "new", strategy="single")
+    assert not (tmp_path / "new").exists()
+
+
+def test_resuming_a_lazy_model_holds_one_variable_at_a_time_on_the_host(tmp_path):
+    def build():
+        with tfdist.lazy():
+            return quick_mlp(*(keras.layers.Dense(1024) for _ in range(9)))
+
+    first = fit(tmp_path, 1, build(), batch_size=40)
+    tracemalloc.start()
+    try:
+        with pytest.warns(tfdist.TfdistWarning, match="nothing is trained"):
+            resumed = fit(tmp_path, 1, build(), batch_size=40)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    shutil.rmtree(tmp_path)
+    assert_same_weights(resumed, first, tolerance=0)
+    assert peak < 16 << 20  # there are eight variables of 4 MiB, and the traces
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(saved):
@@ -133,7 +188,9 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
         model.set_weights([np.full(weight.shape, 0.1) for weight in model.weights])
         return model
 
-    resumed = fit(
-        tmp_path, 2, quick_mlp(optimizer="adam"), resume_from=Path(__file__).parent / "format_1"
-    )
+    old = {"resume_from": Path(__file__).parent / "format_1"}
+    with pytest.raises(tfdist.TfdistError, match="other data"):
+        fit(tmp_path, 2, quick_mlp(optimizer="adam"), x=X[::-1], **old)
+    with pytest.warns(tfdist.TfdistWarning, match="because the checkpoint is in format 1"):
+        resumed = fit(tmp_path, 2, quick_mlp(optimizer="adam"), **old)
     assert_same_weights(resumed, fit(None, 2, build(), seed=3))

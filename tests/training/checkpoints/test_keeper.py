@@ -11,41 +11,9 @@ from keras import callbacks, layers
 
 import tfdist
 from tests.support import ON_TENSORFLOW, assert_same_weights, quick_mlp, regression, run_python
+from tests.training.checkpoints.crashing import assert_resumes
 
 X, Y = regression(37)
-
-
-class Crash(Exception):
-    pass
-
-
-def crash_at(model, step):
-    def crash(batch, logs):
-        if model.optimizer.iterations.numpy() == step:
-            raise Crash
-
-    return callbacks.LambdaCallback(on_train_batch_end=crash)
-
-
-def assert_resumes(call, folder, crashes, build=lambda: quick_mlp(optimizer="adam"), every=2):
-    """`call()` makes the arguments anew, as a script that is run again would."""
-
-    def run(step=None, **options):
-        keras.utils.set_random_seed(0)
-        model, arguments = build(), {"verbose": 0, "strategy": "single", **call()}
-        given = arguments.pop("callbacks", [])
-        hooks = [*given, crash_at(model, step)]
-        return model, tfdist.fit(model, callbacks=hooks, **arguments, **options), given
-
-    whole, expected, their_callbacks = run()
-    saving = {"checkpoint_dir": folder, "checkpoint_every": every}
-    for step in crashes:
-        with pytest.raises(Crash):
-            run(step, **saving)
-    resumed, found, our_callbacks = run(**saving)
-    assert_same_weights(resumed, whole, tolerance=0)
-    np.testing.assert_equal((found.epoch, found.history), (expected.epoch, expected.history))
-    return their_callbacks, our_callbacks
 
 
 class Augmented(keras.utils.PyDataset):
@@ -93,18 +61,24 @@ if ON_TENSORFLOW:
     DATA["a repeated dataset"] = lambda: {"x": shuffled_dataset().repeat(), "steps_per_epoch": 6}
 
 
-@pytest.mark.filterwarnings("ignore:Your input ran out", "error:.*does not come as it did")
+@pytest.mark.filterwarnings("ignore:Your input ran out")
 @pytest.mark.parametrize("every", [2, "epoch"])
 @pytest.mark.parametrize("kind", DATA)
 def test_every_kind_of_data_goes_on_from_where_it_was(kind, every, tmp_path):
     assert_resumes(lambda: {**DATA[kind](), "epochs": 4}, tmp_path, [11, 14], every=every)
 
 
-def test_data_that_cannot_be_brought_back_is_warned_of(tmp_path):
-    arguments = {"steps_per_epoch": 3, "verbose": 0, "checkpoint_dir": tmp_path}
-    tfdist.fit(quick_mlp(), endless(0), **arguments)
+def test_a_stream_that_differs_after_its_first_batches_is_refused(tmp_path):
+    def fit(changed, **options):
+        batches = ((X[:8] + (index == changed), Y[:8]) for index in range(9))
+        options |= {"steps_per_epoch": 4, "verbose": 0, "strategy": "single"}
+        return tfdist.fit(quick_mlp(), batches, checkpoint_dir=tmp_path, **options)
+
+    fit(None)
+    with pytest.raises(tfdist.TfdistError, match=r"does not come as it did.*resume_anyway=True"):
+        fit(3, epochs=2)
     with pytest.warns(tfdist.TfdistWarning, match="does not come as it did"):
-        tfdist.fit(quick_mlp(), endless(1), epochs=2, **arguments)
+        assert fit(3, epochs=2, resume_anyway="data").epoch == [0, 1]
 
 
 class Notes(callbacks.Callback):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import tempfile
@@ -10,19 +11,46 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfdist.errors import CheckpointError, InputError, warn
-from tfdist.packing import pack, unpack
+from tfdist.packing import pack, unpack_with
 
 # Raise this when an older tfdist would misread a checkpoint, and keep reading the older formats.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _NAME = re.compile(r"checkpoint-(\d{6,})\.tfdist(\.partial)?")
 _CONTENTS = "contents.json"
+# The parts of a checkpoint whose arrays stay in the file until they are used.
+_LARGE_PARTS = ("variables", "callbacks")
+_BYTES_AT_ONCE = 1 << 20
 # What the zip and JSON readers raise at changed bytes.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, OSError, RuntimeError, ValueError)
+
+
+class StoredArray:
+    """An array in a checkpoint. It keeps the file open, and so outlasts the file's deletion."""
+
+    def __init__(self, archive: zipfile.ZipFile, number: int, dtype: str, shape: list[int]) -> None:
+        self._archive, self._member = archive, archive.getinfo(f"arrays/{number}")
+        self.dtype, self.shape = np.dtype(dtype), tuple(shape)
+        if self._member.file_size != math.prod(shape) * self.dtype.itemsize:
+            raise ValueError(f"array {number} has the wrong size")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raw = np.empty(self._member.file_size, np.uint8)
+        with self._archive.open(self._member) as member:
+            for start in range(0, len(raw), _BYTES_AT_ONCE):
+                raw.data[start : start + _BYTES_AT_ONCE] = member.read(_BYTES_AT_ONCE)
+        return np.asarray(np.ndarray(self.shape, self.dtype, raw), dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = np.asarray(self)[index]
+        return part if part.shape == self.shape else part.copy()  # a view would keep it all
 
 
 class Folder:
@@ -45,7 +73,11 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Two runs in one folder would delete each other's checkpoints."""
+        """Two runs in one folder would delete each other's checkpoints.
+
+        A new folder is removed again if nothing is saved in it.
+        """
+        is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         held: list[int] = []
 
@@ -62,12 +94,19 @@ class Folder:
                 os.register_at_fork(after_in_child=release)
                 try:
                     fcntl.flock(held[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
+                    if not os.path.samestat(os.fstat(held[0]), self.path.stat()):
+                        raise BlockingIOError  # the run before has just removed the folder
+                except (BlockingIOError, FileNotFoundError):
                     raise CheckpointError(
                         f"Another run is saving its checkpoints in {self.path}. Wait for it to "
                         f"end, or pass another {self._argument}."
                     ) from None
-            yield
+            try:
+                yield
+            finally:
+                if is_new:
+                    with suppress(OSError):
+                        self.path.rmdir()
         finally:
             release()
 
@@ -94,14 +133,14 @@ class Folder:
         found = self._files()
         number = 1 + max(map(_number, found), default=0)
         path = self.path / f"checkpoint-{number:06}.tfdist"
-        partial = path.with_suffix(".tfdist.partial")
+        unfinished = path.with_suffix(".tfdist.partial")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             for old in found:  # first what is of no use, in case that makes the room
                 if old.suffix == ".partial":
                     old.unlink()
-            _write(partial, contents)
-            partial.replace(path)
+            _write(unfinished, contents)
+            unfinished.replace(path)
             _flush_names(self.path)
             for old in found:
                 if old != self.last_good:
@@ -114,7 +153,7 @@ class Folder:
             ) from None
         finally:
             with suppress(OSError):
-                partial.unlink()
+                unfinished.unlink()
         self.last_good = path
 
     def _files(self) -> list[Path]:
@@ -143,19 +182,22 @@ def _write(path: Path, contents: dict[str, Any]) -> None:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
-    """None if it is damaged. Reading checks the CRC of every part."""
+    """None if it is damaged. The CRC of every part is checked."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            packed = json.loads(archive.read(_CONTENTS))
-            if packed["format_version"] > FORMAT_VERSION:
-                raise CheckpointError(
-                    f"{path} is in format {packed['format_version']}, and this tfdist reads "
-                    f"formats up to {FORMAT_VERSION}. Upgrade tfdist."
-                )
-            contents: dict[str, Any] = unpack(
-                packed["contents"], lambda number: archive.read(f"arrays/{number}")
+        archive = zipfile.ZipFile(path)  # closed once the last of its arrays is dropped
+        packed = json.loads(archive.read(_CONTENTS))
+        if packed["format_version"] > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} is in format {packed['format_version']}, and this tfdist reads "
+                f"formats up to {FORMAT_VERSION}. Upgrade tfdist."
             )
-            return contents
+        if archive.testzip() is not None:
+            return None
+        stored = partial(StoredArray, archive)
+        return {
+            name: unpack_with(part, stored if name in _LARGE_PARTS else lambda *a: stored(*a)[...])
+            for name, part in packed["contents"]["dict"]
+        }
     except PermissionError:
         raise CheckpointError(f"{path} may not be read. Change its permissions.") from None
     except _DAMAGE:

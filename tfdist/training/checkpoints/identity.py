@@ -12,17 +12,24 @@ from tfdist.data.rank_sources import Sharded
 from tfdist.data.source import Source
 from tfdist.model.forward import is_seed
 from tfdist.model.state import describe_model
-from tfdist.packing import fingerprint
+from tfdist.packing import Summary, fingerprint, summarize
 from tfdist.training.call import Call
+from tfdist.training.checkpoints.program import Program, trace_program
+from tfdist.training.checkpoints.settings import read_settings
 from tfdist.training.runner import Runner
 
-_FIRST_RATE = "the first learning rate"
+FIRST_RATE = "the first learning rate"
 
 
 def identify(
-    call: Call, given: SimpleNamespace, seed: int, training: Runner, saved: dict[str, Any] | None
+    call: Call,
+    given: SimpleNamespace,
+    seed: int,
+    runners: tuple[Runner, Runner | None],
+    saved: dict[str, Any] | None,
 ) -> dict[str, Any]:
-    """`saved` is the checkpoint that the call resumes from."""
+    """`saved` is the checkpoint that the call resumes from. All ranks get the chief's facts."""
+    training, validation = runners
     source, plan, optimizer = training.source, training.plan, call.model.optimizer
     facts = {
         "the seed of the shuffle": seed,
@@ -35,19 +42,21 @@ def identify(
     else:
         facts["the number of rows in the first batch"] = source.example.rows
     facts["the number of steps in an epoch"] = training.steps
-    data: Any = _checksum(source)
+    # Checkpoints of format 1 have a checksum in the place of summaries.
+    has_checksum = saved is not None and "arrays" not in saved["identity"]
+    data: Any = _checksum(source) if has_checksum else None
     if isinstance(source, Sharded):
         own = source.alone()
         rows = own.rows if isinstance(own, ArraySource) and source.has_rows else None
-        by_rank = call.team.gather("describing its data", (rows, _checksum(own)))
+        by_rank = call.team.gather("describing its data", (rows, has_checksum and _checksum(own)))
         facts |= {f"the number of rows on rank {n}": each[0] for n, each in enumerate(by_rank)}
-        data = [each[1] for each in by_rank]
+        data = [each[1] for each in by_rank] if has_checksum else None
     # Once it has trained, as in a notebook whose cell is run again, a callback may have moved it.
     if optimizer is not None and not keras.ops.convert_to_numpy(optimizer.iterations):
         rate = f"{float(keras.ops.convert_to_numpy(optimizer.learning_rate)):.5g}"
-        facts[_FIRST_RATE] = rate
-    elif saved and _FIRST_RATE in saved["identity"]["call"]:
-        facts[_FIRST_RATE] = saved["identity"]["call"][_FIRST_RATE]
+        facts[FIRST_RATE] = rate
+    elif saved and FIRST_RATE in saved["identity"]["call"]:
+        facts[FIRST_RATE] = saved["identity"]["call"][FIRST_RATE]
     is_random = any(map(is_seed, call.model.variables)) or any(
         "seed_generator" in variable.name
         for name, variable in training.step.extra_variables.items()
@@ -60,13 +69,43 @@ def identify(
         draws = f"TensorFlow with {devices} and XLA {'on' if plan.xla else 'off'}"
     if plan.micro_batch_size:
         draws += f" in micro-batches of {plan.micro_batch_size} rows"
-    return {
+    arrays = _summaries(call, "training", source)
+    arrays |= _summaries(call, "validation", validation.source) if validation else {}
+    with call.team.alone():
+        program = None if call.team.rank else program_of(call.model, training)
+    identity = {
         "seed": seed,
         "model": describe_model(call.model, "train"),
-        "call": call.team.from_chief("describing the call", facts),
+        "settings": read_settings(call.model),
+        "program": program,
+        "call": facts,
         "data": data,
+        "arrays": arrays,
         "draws": draws if is_random else None,
     }
+    return dict(call.team.from_chief("describing the call", identity))
+
+
+def runs_eagerly(runner: Runner) -> bool:
+    return runner.supervisor.facts.traits.eager is not None
+
+
+def program_of(model: keras.Model, training: Runner) -> Program | None:
+    """An eager step is not traced: its Python may need values, or keep what it is given."""
+    return None if runs_eagerly(training) else trace_program(model, training.source.example)
+
+
+def _summaries(call: Call, purpose: str, source: Source) -> dict[str, list[Summary]]:
+    if not isinstance(source, Sharded):
+        own = source.table.arrays() if isinstance(source, ArraySource) else None
+        if own is None or call.team.rank:
+            return {}
+        with call.team.alone():
+            return {f"the {purpose} data": list(map(summarize, own))}
+    part = source.alone()
+    arrays = part.table.arrays() if isinstance(part, ArraySource) and source.has_rows else []
+    by_rank = call.team.gather("describing its data", list(map(summarize, arrays)))
+    return {f"the {purpose} data of rank {n}": each for n, each in enumerate(by_rank) if each}
 
 
 def _checksum(source: Source) -> int | None:

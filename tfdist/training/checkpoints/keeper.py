@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import signal
 import threading
 import time
@@ -15,10 +14,15 @@ import keras
 import numpy as np
 
 from tfdist.data.bookmark import Bookmark, global_generators, set_global_generators
+from tfdist.model.calls import Mode
+from tfdist.model.lazy import is_lazy
 from tfdist.training.breaks import SIGTERM_STATUS, Breaks, Pause
 from tfdist.training.call import Call
-from tfdist.training.checkpoints.callback_state import CallbackState, is_plain
+from tfdist.training.checkpoints import logs as log_files
+from tfdist.training.checkpoints.callback_state import CallbackState
 from tfdist.training.checkpoints.resuming import Storage
+from tfdist.training.checkpoints.step_state import StepState, compiled_with
+from tfdist.training.checkpoints.values import Fetched, is_plain
 from tfdist.training.runner import Runner
 
 
@@ -52,7 +56,12 @@ class Keeper(Breaks):
         for runner in filter(None, runners):
             runner.breaks = self
         self.at = Position(0)
-        self._callbacks: CallbackState | None = None
+        self._built_for = compiled_with(call.model)
+        # These two are made by `begin`, if the run is saved or resumed.
+        self._callbacks: CallbackState
+        self._step: StepState
+        # The global generators as they were before an epoch's `on_epoch_begin` ran a second time.
+        self._generators: Any = None
         self._terminated = False
         self._recorded: dict[str, int] = {}
         # What a validation that is broken off must not leave changed.
@@ -60,22 +69,27 @@ class Keeper(Breaks):
 
     def begin(self, epoch: int) -> Position:
         """After `on_train_begin`. `epoch` is where a new run starts."""
-        saved = self._storage.saved
-        if self._storage.folder:
-            self._call.at_end.enter_context(self._storage.folder.locked())
-        if self._storage.saves or saved:
-            self._callbacks = CallbackState(self._call.callbacks)
+        call, storage, saved = self._call, self._storage, self._storage.saved
         self.at = Position(**saved["position"]) if saved else Position(epoch)
+        if not (storage.saves or saved):
+            return self.at
+        runners: dict[Mode, Runner] = {"train": self._training}
+        runners |= {"test": self._validation} if self._validation else {}
+        self._callbacks = CallbackState(call.model, call.callbacks)
+        start = self._identity["settings"]
+        self._step = StepState(call, runners, self._callbacks, start, self._built_for, self._object)
+        lost = self._restore_callbacks() if saved else []
         if saved:
-            # Unless each has its own rows, the ranks' readers are all alike.
-            readers = saved["readers"][self._call.team.rank if self._call.sharded else 0]
-            for runner, name in ((self._validation, "validation"), (self._training, "training")):
-                if runner and readers[name]:
-                    with self._call.team.alone():
-                        runner.feed.resume(Bookmark(**readers[name]))
-            set_global_generators(readers["generators"])
-            self._restore()
-            self._replay_history()
+            log_files.replay_history(call.model, call.callbacks, self.at.history)
+        for each in lost:
+            self._object(f"{each}, which a checkpoint cannot hold")
+        self._resume_reading()
+        if saved:
+            self._restore_model(verify=self.at.stage == "begin")
+            self._generators = global_generators()
+        log_files.drop_unsaved_rows(call.callbacks, storage.log_lengths, self.at.epoch)
+        if storage.folder and not saved and (lengths := log_files.log_lengths(call.callbacks)):
+            storage.folder.write({"logs": lengths})  # in case it breaks off before a checkpoint
         return self.at
 
     def epoch_has_begun(self) -> None:
@@ -83,7 +97,9 @@ class Keeper(Breaks):
         if self.at.stage == "begin":
             self.at.stage, self.at.logs = "training", None
         else:
-            self._restore()
+            self._restore_callbacks()
+            self._restore_model(verify=True)
+            set_global_generators(self._generators)
         self._storage.saved = self._storage.variables = None
         self._recorded = {name: len(v) for name, v in self._call.model.history.history.items()}
 
@@ -129,8 +145,8 @@ class Keeper(Breaks):
     def save(self) -> None:
         if not self._storage.saves:
             return
-        assert self._callbacks is not None
         self._training.step.release()
+        step = self._step.read()
         at, team, folder = self.at, self._call.team, self._storage.folder
         seeds, validation = self._before_validation or ({}, None)
         if self._validation and validation is None:
@@ -153,13 +169,15 @@ class Keeper(Breaks):
             "history": [(epoch, _plain(logs)) for epoch, logs in at.history],
             "stop_training": bool(self._call.model.stop_training),
         }
-        variables = {name: _Fetched(variable) for name, variable in self._variables().items()}
+        variables = {name: Fetched(variable) for name, variable in self._variables().items()}
         folder.write(
             {
                 "identity": self._identity,
                 "position": position,
                 "readers": readers,
                 "callbacks": self._callbacks.read(),
+                "step": step,
+                "logs": log_files.log_lengths(self._call.callbacks),
                 "variables": variables | seeds,
             }
         )
@@ -167,8 +185,8 @@ class Keeper(Breaks):
     def finish(self) -> None:
         """A run that resume_from had finished already is still to be saved in checkpoint_dir."""
         folder, team = self._storage.folder, self._call.team
-        empty = folder is not None and folder.last_good is None
-        if self._storage.saved and team.from_chief("saving", empty):
+        lacks_it = folder is not None and str(folder.last_good) != self._storage.source
+        if self._storage.saved and team.from_chief("saving", lacks_it):
             self.save()
 
     @contextmanager
@@ -191,33 +209,56 @@ class Keeper(Breaks):
     def _variables(self) -> dict[str, Any]:
         return self._call.state(self._training)
 
-    def _restore(self) -> None:
+    def _object(self, difference: str, about_data: bool = False) -> None:
+        source = self._storage.source
+        self._storage.object_to(f"{source} cannot be resumed exactly. {difference}", about_data)
+
+    def _resume_reading(self) -> None:
+        call, saved = self._call, self._storage.saved
+        readers = {}
+        if saved and "readers" not in self._storage.dropped:
+            # Unless each has its own rows, the ranks' readers are all alike.
+            readers = saved["readers"][call.team.rank if call.sharded else 0]
+        for runner, name in ((self._validation, "validation"), (self._training, "training")):
+            if runner:
+                mark = Bookmark(**(readers.get(name) or {"samples": []}))
+                with call.team.alone():
+                    runner.feed.resume(mark)
+                if mark.differs:
+                    self._object(
+                        f"The {name} data does not come as it did: it is other data, or what "
+                        "shuffles or augments it has no seed",
+                        about_data=True,
+                    )
+        set_global_generators(readers.get("generators"))
+
+    def _restore_callbacks(self) -> list[str]:
+        """Restore callbacks and what they had done to the step. Returns what could not be."""
+        saved = self._storage.saved
+        assert saved is not None
+        if step := saved.get("step"):  # format 1 has none
+            compares = "comparison" not in self._storage.dropped
+            self._step.restore(step if compares else step | {"latest": None})
+        return self._callbacks.restore(saved["callbacks"])
+
+    def _restore_model(self, verify: bool) -> None:
         storage, model = self._storage, self._call.model
-        assert storage.saved is not None and self._callbacks is not None
+        assert storage.saved is not None
+        if verify and "step" in storage.saved and "comparison" not in storage.dropped:
+            self._step.verify(storage.saved["step"])
         for name, variable in self._variables().items():
-            if name in (storage.variables or ()):
-                dtype = keras.backend.standardize_dtype(variable.dtype)
-                variable.assign(np.asarray(storage.variables[name], dtype))  # type: ignore[index]
+            stored = (storage.variables or {}).get(name)
+            is_dropped = ("optimizer" in storage.dropped and name.startswith("optimizer")) or (
+                "rate" in storage.dropped and variable.name == "learning_rate"
+            )
+            if stored is None or is_dropped or stored.shape != tuple(variable.shape):
+                continue
+            if is_lazy(variable):
+                variable.store(stored)  # the engine reads it when it gives the variable memory
+            else:
+                variable.assign(np.asarray(stored, keras.backend.standardize_dtype(variable.dtype)))
         self._call.align(self._training)
-        self._callbacks.restore(copy.deepcopy(storage.saved["callbacks"]))
         model.stop_training = self.at.stop_training
-
-    def _replay_history(self) -> None:
-        """A CSVLogger that does not append has just emptied its file."""
-        loggers = [c for c in self._call.callbacks if isinstance(c, keras.callbacks.CSVLogger)]
-        for callback in [self._call.model.history, *(c for c in loggers if not c.append)]:
-            for epoch, logs in self.at.history:
-                callback.on_epoch_end(epoch, dict(logs))
-
-
-@dataclass
-class _Fetched:
-    """A variable's value, which reaches the host only as it is written."""
-
-    variable: Any
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self.variable.numpy(), dtype)
 
 
 def _plain(logs: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,124 @@
+"""A fingerprint of what a model's training step computes, from its trace for one device.
+
+The trace is made of shapes alone, so it is the same for every strategy, device count and
+micro-batch size, and gives no lazy or split variable memory.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import sys
+from collections import Counter
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfdist.data.batch import Batch
+from tfdist.data.bookmark import global_generators, set_global_generators
+from tfdist.model.internals import all_layers
+from tfdist.model.lazy import is_lazy, lazy
+from tfdist.model.state import state_of
+from tfdist.packing import summarize
+
+# Raise this when the same step would get another fingerprint.
+_METHOD = 1
+# Computed constants, such as adapted statistics, differ in their last digits between machines.
+_SCALAR_TOLERANCE, _ARRAY_TOLERANCE = 1e-6, 1e-4
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "pure_callback", "io_callback"}
+
+Program = dict[str, Any]
+
+
+class Listing:
+    """Takes a trace's ops and constants in order, free of the names that a process gave them."""
+
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256()
+        self.ops: Counter[str] = Counter()
+        # For each constant of floats: a number, how far it may move, and whether it is a scalar.
+        self.floats: list[tuple[float, float, bool]] = []
+
+    def note(self, *facts: Any) -> None:
+        self.digest.update(repr(facts).encode())
+
+    def op(self, name: str, *facts: Any) -> None:
+        self.ops[name] += 1
+        self.note(name, *facts)
+
+    def constant(self, value: Any) -> None:
+        array = np.asarray(value)
+        self.note(array.dtype.name, array.shape)
+        if array.size == 1 and "float" in array.dtype.name and math.isfinite(array.item()):
+            self.floats.append((array.item(), _SCALAR_TOLERANCE * abs(array.item()), True))
+        elif array.size == 1:
+            self.note(array.item())
+        else:
+            checksum, sums, norms = summarize(array, groups=1)
+            self.note(checksum)
+            for total, norm in zip(sums, norms, strict=True):
+                self.floats.append((total, _ARRAY_TOLERANCE * norm, False))
+
+
+def trace_program(model: keras.Model, example: Batch) -> Program:
+    """Trace a built model's training step, and return its fingerprint as plain data."""
+    if keras.backend.backend() == "jax":
+        from tfdist.training.checkpoints.program_jax import list_step, platform
+    else:
+        from tfdist.training.checkpoints.program_tf import list_step, platform
+
+    listing, generators = Listing(), global_generators()
+    with lazy() if any(map(is_lazy, state_of(model, "train").values())) else nullcontext():
+        list_step(model, example, listing)
+    set_global_generators(generators)  # a run must draw the same with checkpoints as without
+    shapes = [tuple(array.shape) for array in example.arrays()]
+    return {
+        # Fingerprints can be compared only where these are equal.
+        "conditions": {
+            "backend": keras.backend.backend(),
+            "kind of device": platform(),
+            "version of tfdist": _METHOD,
+            "shape of the first batch": str(shapes),
+            **_versions(model),
+        },
+        "digest": listing.digest.hexdigest(),
+        "ops": dict(listing.ops),
+        "floats": np.array(listing.floats, np.float64).reshape(-1, 3),
+    }
+
+
+def program_difference(then: Program, now: Program) -> str | None:
+    """Say how two traces differ, or return None if they are the same."""
+    for name in {**now["ops"], **then["ops"]}:
+        if (before := then["ops"].get(name, 0)) != (after := now["ops"].get(name, 0)):
+            return f"the step's count of {name} ops was {before}, and is now {after}"
+    if then["digest"] != now["digest"]:
+        return "the step's ops have other inputs, attributes or dtypes"
+    (old, allowed, is_scalar), new = then["floats"].T, now["floats"][:, 0]
+    for index in np.flatnonzero(np.abs(old - new) > allowed):
+        if is_scalar[index]:
+            return f"a constant in the step was {old[index]:.7g}, and is now {new[index]:.7g}"
+        return "a constant array in the step has other values"
+    return None
+
+
+def changed_condition(then: Program, now: Program) -> str | None:
+    """Name what can make the same model trace differently, if that has changed."""
+    before, after = then["conditions"], now["conditions"]
+    return next((name for name in before if after.get(name, before[name]) != before[name]), None)
+
+
+def calls_python(program: Program) -> bool:
+    """Whether part of the step is hidden from its trace."""
+    return not _PYTHON_OPS.isdisjoint(program["ops"])
+
+
+def _versions(model: keras.Model) -> dict[str, str]:
+    parts = [*all_layers(model), *keras.tree.flatten(getattr(model, "loss", None))]
+    packages = {str(getattr(part, "__module__", "")).partition(".")[0] for part in parts}
+    return {
+        f"version of {name}": str(getattr(sys.modules.get(name), "__version__", None))
+        for name in sorted(packages | {"keras", keras.backend.backend()})
+    }
