@@ -31,6 +31,7 @@ SAVED_AS = {
     "capitals": lambda f: csv(f.rename(columns=str.upper)).replace("train", "Train"),
     "trailing delimiters": lambda f: csv(f, lineterminator=",\n"),
     "reordered": lambda f: csv(f.iloc[:, ::-1]),
+    "full-width digits": lambda f: csv(f).translate({c: c + 0xFEE0 for c in b".0123456789"}),
     "NA": lambda f: csv(f, na_rep="NA"),
     "dashes": lambda f: csv(f, na_rep="-"),
 }
@@ -120,6 +121,12 @@ def test_a_number_that_reads_two_ways_needs_the_decimal_mark(write, cell, other_
         read_features(table, {"dose": True, "age": True}, None)
     assert read_features(table, {"dose": True}, cell[1]).dose.item() == 1.5
     assert read_features(table, {"dose": True}, other_mark).dose.item() == 1500
+
+
+def test_a_new_row_with_no_feature_is_named(write):
+    table = files.read_table(write("dose,arm\n-,\n5,a\n,b\n"), ["dose"])
+    with pytest.warns(TfdistWarning, match="no feature at all in 1 of its rows, first on line 2"):
+        read_features(table, {"dose": True, "arm": False}, None)
 
 
 def test_an_identifier_and_dropped_columns_are_no_features(read, patients):

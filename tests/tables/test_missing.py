@@ -40,7 +40,7 @@ def test_one_refusal_lists_every_code_and_naming_them_equals_empty_cells(read, t
     pd.testing.assert_frame_equal(found.features, empty.features, check_categorical=False)
     np.testing.assert_array_equal(found.durations, table.duration)
     later = from_frame(table.assign(age=-99))
-    kinds = {"age": True}
+    kinds = {"age": True, "arm": False}
     assert read_like(later, found.roles, found.coding, kinds).features.age.isna().all()
 
 

@@ -16,7 +16,7 @@ from tfdist.tables.numbers import decimal_mark, holds_numbers, read_measurements
 from tfdist.tables.screening import screen
 from tfdist.tables.split import looks_like_split
 from tfdist.tables.subjects import read_ids, refuse_start_stop, refuse_unnamed_subjects
-from tfdist.tables.table import Table
+from tfdist.tables.table import Table, first_place
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,13 @@ def read_features(
         name: numbers[column] if is_numeric[name] else table.text(column)
         for name, column in own.items()
     }
-    return pd.DataFrame(columns, index=table.cells.index)
+    rows = pd.DataFrame(columns, index=table.cells.index)
+    if len(blank := rows[(rows.isna() | rows.isin([""])).all(axis=1)]):
+        warn(
+            f"{table.source} has no feature at all in {len(blank):,} of its rows, first on "
+            f"{first_place(blank)}. If that is a note or a row of units, remove it."
+        )
+    return rows
 
 
 def _with_ids(cohort: Cohort, table: Table, column: str, starts: np.ndarray | None) -> Cohort:

@@ -39,9 +39,10 @@ def read_table(path: Path, expected: Sequence[str], sheet: str | None = None) ->
     # The encodings that Excel saves: UTF-16 by its byte-order mark, else the first that fits.
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(
-            f'{path} is not a text file. Save or export it as "CSV UTF-8"; or, if it is an Excel '
-            "or Parquet file, end its name in .xlsx or .parquet."
+            f'{path} is not a text file: line {line} has a NUL character. Export it as "CSV UTF-8"; '
+            "or, if it is an Excel or Parquet file, end its name in .xlsx or .parquet."
         )
     return parse_table(text, str(path), expected)
 

@@ -19,6 +19,7 @@ from tfdist.errors import InputError, did_you_mean
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 # What a spreadsheet shows where a formula has failed. #N/A is its word for a missing value.
 _FORMULA_ERROR = re.compile(r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)")
+_FULL_WIDTH_NUMBER = re.compile(r"[-+.,/0-9\uff0b-\uff19]+")
 _MOST_LISTED = 20
 
 
@@ -63,13 +64,12 @@ class Table:
         return as_text(cells) if self.is_typed(column) else cells.array
 
     def text(self, column: str) -> pd.Categorical:
-        """With "" for every way of saying that a value is missing."""
+        """With "" for every way of saying that a value is missing, and numbers in ASCII."""
         cells = self.verbatim(column)
         if errors := [cell for cell in cells.categories if _FORMULA_ERROR.fullmatch(cell)]:
             fix = f"Correct or empty the cell, or name it as missing with {self.option('na')}."
             self.refuse(column, cells.isin(errors), f"That is a formula's error. {fix}")
-        labels = ["" if cell.casefold() in MISSING else cell for cell in cells.categories]
-        return relabelled(cells.codes, labels)
+        return relabelled(cells.codes, list(map(_as_read, cells.categories)))
 
     def map(self, column: str, function: Callable[[str], object]) -> np.ndarray:
         cells = self.text(column)
@@ -180,6 +180,12 @@ def clean(cell: str) -> str:
     if not cell.isascii():
         cell = unicodedata.normalize("NFC", cell).replace("\ufeff", "").replace("\u200b", "")
     return " ".join(cell.split())
+
+
+def _as_read(cell: str) -> str:
+    if not cell.isascii() and _FULL_WIDTH_NUMBER.fullmatch(cell):
+        return unicodedata.normalize("NFKC", cell)
+    return "" if cell.casefold() in MISSING else cell
 
 
 def relabelled(codes: np.ndarray, labels: list[str]) -> pd.Categorical:
