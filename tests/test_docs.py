@@ -12,7 +12,8 @@ from tests.support import notebook_cells, quick_mlp, regression, run_python
 ROOT = Path(__file__).parent.parent
 # What each page's code prints. These choose their devices, so each needs a process of its own.
 APART = {"docs/interface.md": "tfdist: mirrored on CPU:0, CPU:1 "}
-APART["docs/large-models.md"] = "tfdist: pipeline on CPU:0"
+APART["docs/large-models.md"] = "tfdist: sharded on CPU:0"
+APART["docs/mesh.md"] = "tfdist: mesh on CPU:0"
 PRINTED = APART | {
     "README.md": "Time: compile",
     "docs/checkpoints.md": "tfdist: resuming from",
@@ -47,6 +48,6 @@ def test_no_page_with_code_is_left_out():
     assert {page.relative_to(ROOT).as_posix() for page in pages if code_of(page)} == set(PRINTED)
 
 
-def test_the_two_notebooks_have_the_same_code():
-    cells = notebook_cells("deephit_kaggle_tpu.ipynb")
-    assert len(cells) > 3 and cells == notebook_cells("deephit_kaggle_t4x2.ipynb")
+def test_the_two_notebooks_train_deephit_with_the_same_code():
+    _, *cells = notebook_cells("deephit_kaggle_t4x2.ipynb")
+    assert len(cells) > 3 and cells == notebook_cells("deephit_kaggle_tpu.ipynb")[1:-1]

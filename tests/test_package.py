@@ -118,7 +118,9 @@ def test_no_exception_is_caught_wholesale_to_go_on_without_it():
         if ast.unparse(call.func).endswith("suppress") and any(map(catches_all, call.args))
     }
     # These hand the error on: to the reading thread, to all ranks, and to the end of a trace.
-    assert found - {"data/prefetch.py", "cluster/horovod.py", "engines/tf/survey.py"} == set()
+    handing_on = {"data/prefetch.py", "cluster/horovod.py", "engines/tf/survey.py"}
+    reporting = {"engines/tf/bridge/trial.py", "cli/_verify.py"}
+    assert found - handing_on - reporting == set()
 
 
 @pytest.mark.parametrize("name", ["fit", "evaluate", "predict"])

@@ -29,14 +29,14 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--out", type=Path, help="a folder for the result, which --preset can name later")
     add("--backend", choices=["jax", "tensorflow"], default="jax", help="of Keras")
     add("--cpu-devices", type=count, help="rehearse on so many logical CPU devices")
-    add("--strategy", help="if not sharded on JAX and pipeline on TensorFlow")
+    add("--strategy", default="sharded", help="of tfdist.fit")
     add("--epochs", type=count, default=2, help="passes over the text")
     add("--batch-size", type=count, default=8, help="rows a step, over all devices")
     add("--max-length", type=count, default=256, help="tokens a row")
     add("--learning-rate", type=float, default=5e-5, help="of AdamW")
     add("--dropout", type=float, default=0.0, help="0 makes the device count irrelevant")
     add("--in-order", action="store_true", help="shortest texts first, with no shuffling")
-    add("--recompute", action="store_true", help="keep fewer activations, on JAX")
+    add("--recompute", action="store_true", help="keep fewer activations")
     options = parser.parse_args(argv)
     if options.recompute and options.dropout:
         parser.error("A recomputed block cannot update its seeds. Drop --dropout or --recompute.")
@@ -78,8 +78,7 @@ def finetune(options: argparse.Namespace) -> tuple[keras.Model, keras.callbacks.
     max_length = min(options.max_length, model.backbone.max_sequence_length)
     batches = TextBatches(texts, tokenizer, options.batch_size, max_length)
 
-    strategy = options.strategy or ("sharded" if options.backend == "jax" else "pipeline")
-    shuffle = not options.in_order
+    shuffle, strategy = not options.in_order, options.strategy
     history = tfdist.fit(model, batches, epochs=options.epochs, shuffle=shuffle, strategy=strategy)
     if saves:
         model.backbone.save_to_preset(str(options.out))

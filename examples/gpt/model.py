@@ -41,8 +41,7 @@ def pretrained(preset: str, learning_rate: float, dropout: float, recompute: boo
 def language_model(
     backbone: keras.Model, optimizer: str, learning_rate: float, recompute: bool
 ) -> keras.Model:
-    # On TensorFlow a pipeline recomputes its stages, and cannot cut a model that does so itself.
-    if recompute and keras.backend.backend() == "jax":
+    if recompute:
         for block in backbone.transformer_layers:
             block.call = recomputed(block.call)
     model = keras_hub.models.GPT2CausalLM(backbone)

@@ -35,8 +35,8 @@ def test_setup_picks_the_only_backend_and_is_safe_to_repeat():
     assert "JAX has already started" in printed and 'already loaded on "jax"' in printed
 
 
-def test_the_tpu_notebook_runs_on_eight_host_devices(tmp_path):
-    printed = run_notebook("deephit_kaggle_tpu.ipynb", 8, tmp_path, KERAS_BACKEND="")
+def test_the_notebook_runs_on_eight_host_devices(tmp_path):
+    printed = run_notebook("deephit_kaggle_t4x2.ipynb", 8, tmp_path, KERAS_BACKEND="")
     assert printed.count("tfdist: mirrored on CPU:0 to CPU:7 (jax") >= 2
 
 

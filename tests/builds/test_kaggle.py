@@ -6,7 +6,14 @@ import pytest
 
 import tfdist
 from tests import machines
-from tests.support import mlp, regression, run_notebook, run_python
+from tests.support import mlp, notebook_cells, regression, run_notebook, run_python
+
+HOST_DEVICES_AS_CORES = """
+import jax
+from tfdist.hardware import jax_devices
+jax.config.update("jax_num_cpu_devices", 8)
+jax_devices.devices_by_name = lambda: {f"TPU:{i}": d for i, d in enumerate(jax.local_devices())}
+"""
 
 
 @pytest.fixture
@@ -26,15 +33,19 @@ def test_setup_before_keras_picks_the_backend_that_reaches_the_tpu(on_a_tpu):
     assert on_a_tpu("tfdist.setup()\nimport keras\nprint(keras.backend.backend())") == "jax\n"
 
 
-def test_with_keras_already_loaded_fit_gives_the_exact_fix(on_a_tpu):
+def test_with_keras_already_loaded_fit_takes_all_cores_and_no_setup(on_a_tpu):
     printed = on_a_tpu(
         "from tests.support import mlp, regression\n"
-        "tfdist.setup()\n"
         "try: tfdist.fit(mlp(), *regression())\n"
         "except tfdist.TfdistError as error: print(error)"
     )
-    assert "(tensorflow-cpu 2.20.0) cannot reach it" in printed
-    assert 'before importing keras or tensorflow, call `tfdist.setup(backend="jax")`' in printed
+    assert "(tensorflow-cpu 2.20.0) cannot reach it" in printed and '"jax[tpu]"' in printed
+    printed = on_a_tpu(
+        "from tests.support import mlp, regression\n"
+        + HOST_DEVICES_AS_CORES
+        + "tfdist.fit(mlp(), *regression())"
+    )
+    assert "tfdist: tpu on TPU:0 to TPU:7 (tensorflow" in printed
 
 
 def test_jax_trains_a_model_that_tensorflow_saved_from_a_tf_dataset(tmp_path):
@@ -73,6 +84,10 @@ def test_the_t4_notebook_runs_on_two_logical_devices(tmp_path):
     assert printed.count("tfdist: mirrored on CPU:0, CPU:1 (tensorflow") >= 2
 
 
-def test_the_tpu_notebook_runs_on_eight_host_devices(tmp_path):
-    printed = run_notebook("deephit_kaggle_tpu.ipynb", 8, tmp_path, KERAS_BACKEND="jax")
-    assert printed.count("tfdist: mirrored on CPU:0 to CPU:7 (jax") >= 2
+def test_the_tpu_notebook_runs_tensorflows_code_on_eight_host_devices(on_a_tpu, tmp_path):
+    cells = notebook_cells("deephit_kaggle_tpu.ipynb")
+    enter = f"import os; os.chdir({str(tmp_path)!r})"
+    printed = on_a_tpu("\n".join([HOST_DEVICES_AS_CORES, enter, *cells]))
+    assert printed.count("tfdist: tpu on TPU:0 to TPU:7 (tensorflow") >= 2
+    scores = [float(part.split()[0]) for part in printed.split("Concordance:")[1:]]
+    assert len(scores) == 2 and min(scores) > 0.6

@@ -36,8 +36,9 @@ def against_keras(backend, folder, *arguments):
     return found
 
 
-def test_distilgpt2_sharded_on_jax_learns_what_one_device_does(tmp_path):
-    found = against_keras("jax", tmp_path, "--recompute")
+@pytest.mark.parametrize("backend", ["jax", "tensorflow"])
+def test_distilgpt2_sharded_learns_what_one_device_does(backend, tmp_path):
+    found = against_keras(backend, tmp_path, "--recompute")
     assert (found["strategy"], found["parameters"]) == ("sharded", 81_912_576)
     assert found["fullest_share"] <= 1.15 / 4
     assert found["loss"][0] < 6, "random weights would give log(50257) = 10.8"
@@ -50,7 +51,8 @@ def test_a_small_gpt_in_a_pipeline_learns_what_one_device_does(tmp_path):
     preset = str(tmp_path / "preset")
     build(num_layers=2, hidden_dim=32, num_heads=2).backbone.save_to_preset(preset)
     GPT2Tokenizer.from_preset(finetune.parse([]).preset).save_to_preset(preset)
-    assert against_keras("tensorflow", tmp_path, "--preset", preset)["strategy"] == "pipeline"
+    found = against_keras("tensorflow", tmp_path, "--preset", preset, "--strategy", "pipeline")
+    assert found["strategy"] == "pipeline"
 
 
 class Letters:

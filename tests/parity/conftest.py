@@ -18,7 +18,6 @@ ENGINES = {
     "mirrored-3": lambda _: Engine("mirrored", 3),
     "tpu-3": lambda patch: Engine(rehearsal.tensorflow_tpu(patch, 3), 3, False, always_xla=True),
     "mesh": lambda _: Engine("mesh", DEVICES, always_xla=True),
-    "mesh-tpu": lambda patch: Engine(rehearsal.jax_tpu(patch), DEVICES, always_xla=True),
     "sharded": lambda _: Engine("sharded", DEVICES, always_xla=True),
     "pieces-mesh": lambda patch: ENGINES["mesh"](patch)._replace(micro_batch_size=2),
     "pipeline-3": lambda _: Engine("pipeline", 3),

@@ -33,6 +33,10 @@ class Engine(NamedTuple):
         return {"strategy": self.strategy, "micro_batch_size": self.micro_batch_size}
 
     @property
+    def is_bridged(self):
+        return ON_TENSORFLOW and self.strategy in ("mesh", "sharded")
+
+    @property
     def at_once(self):
         return self._replace(micro_batch_size=1000) if self.in_pieces else self
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+import tfdist
 from tests.parity.oracle import assert_parity
 from tests.support import ON_TENSORFLOW
 
@@ -18,9 +19,16 @@ if ON_TENSORFLOW:  # their own steps use tf.GradientTape
     def test_nine_tenths_of_the_work_are_split_and_the_model_is_the_same(name, engine):
         def build():
             model = GUIDES[name].build()
+            if engine.is_bridged:  # its random layers draw what they do under XLA
+                model.jit_compile = model.supports_jit
             # On one device, XLA would make the random layers draw other values.
             model.supports_jit &= engine.replicas > 1
             return model
 
-        plan = assert_parity(replace(GUIDES[name], build=build), engine)
+        case = replace(GUIDES[name], build=build, name=f"guide {name}{' XLA' * engine.is_bridged}")
+        if engine.is_bridged and name == "SimCLR":
+            with pytest.raises(tfdist.TfdistError, match=r"RandomTranslation.*mesh-uncompilable"):
+                assert_parity(case, engine)
+            return
+        plan = assert_parity(case, engine)
         assert plan.split_share >= 0.9 or engine.replicas == 1, plan

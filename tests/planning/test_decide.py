@@ -198,3 +198,41 @@ def test_xla_is_used_where_it_is_linked_and_wins(hardware, step, xla):
 def test_a_brief_call_does_without_xla_unless_that_would_change_its_draws():
     assert not planned(LAPTOP, steps=10).xla and planned(LAPTOP, steps=1000).xla
     assert planned(LAPTOP, facts(traits=StepTraits(draws_random=True)), steps=10).xla
+
+
+UNSPLIT = replace(LARGE, share=0.4, unproven=(SORT,))
+TPU = Hardware("tensorflow", ("TPU:0", "TPU:1"))
+TPU_HOSTS = replace(TPU, launcher="Open MPI", processes=2, joined=("mesh",))
+CALLS_PYTHON = StepTraits(xla_obstacle=Why.CALLS_PYTHON())
+
+
+@pytest.mark.parametrize(
+    ("hardware", "step", "strategy", "replicas", "bridged"),
+    [
+        (TPU, facts(), "tpu", 2, True),
+        (TPU_HOSTS, facts(), "tpu", 4, True),
+        (replace(TPU, mesh_obstacle="TPU taken"), facts(), "tpu", 2, False),
+        (TWO_GPUS, facts(True, split=LARGE), "mirrored", 2, False),
+        (TWO_GPUS, facts(True, split=UNSPLIT), "mesh", 2, True),
+        (TWO_GPUS, facts(True, split=replace(SMALL, share=0.1)), "single", 1, False),
+        (TWO_GPUS, facts(False, split=UNSPLIT), "mirrored", 2, False),
+        (TWO_GPUS, facts(True, split=UNSPLIT, traits=CALLS_PYTHON), "mirrored", 2, False),
+        (TWO_GPUS, facts(True, split=UNSPLIT, xla_refused=True), "mirrored", 2, False),
+        (REHEARSAL, facts(split=replace(SMALL, share=0.1)), "mesh", 2, True),
+    ],
+)
+def test_auto_takes_a_mesh_where_replicas_cannot_do_the_work(
+    hardware, step, strategy, replicas, bridged
+):
+    plan = planned(hardware, step)
+    assert (plan.strategy, plan.replicas, plan.bridged) == (strategy, replicas, bridged)
+
+
+def test_without_jax_the_plan_says_what_it_would_gain_and_a_mesh_is_refused():
+    hardware = replace(TWO_GPUS, mesh_obstacle="no JAX")
+    plan = planned(hardware, facts(True, split=UNSPLIT))
+    assert plan.strategy == "mirrored" and 'pip install "jax[cuda12]"' in plan.reason
+    assert "pip" not in planned(hardware, facts(True, split=LARGE)).reason
+    for strategy in ("mesh", "sharded"):
+        with pytest.raises(TfdistError, match=r"JAX is not installed\. Run `pip install jax`"):
+            planned(hardware, strategy=strategy)

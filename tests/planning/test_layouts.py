@@ -3,7 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tfdist.planning.layouts import cut, homes, owners, shard_shape
+from tfdist.planning.layouts import cut, shard_shape
+from tfdist.planning.layouts import stages as stages_of
 from tfdist.planning.memory import Array
 
 
@@ -24,14 +25,6 @@ def test_of_cuts_that_are_even_in_memory_the_one_that_is_even_in_work_wins():
     assert cut([100, 1, 1, 100], [3, 1, 1, 1], 2) == [0, 1, 1, 1]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_no_owner_holds_more_than_its_share_and_one_variable(seed):
-    random = np.random.default_rng(seed)
-    sizes, count = random.integers(1, 1000, 30), random.integers(1, 9)
-    loads = np.bincount(owners(list(sizes), count), sizes)
-    assert loads.max() <= sizes.sum() / count + sizes.max() * (1 - 1 / count)
-
-
 def test_a_large_array_is_padded_and_a_small_one_left_whole():
     assert shard_shape((50257, 768), 4) == (50257, 192)
     assert shard_shape((50257, 7), 4) == (12565, 7)
@@ -40,4 +33,4 @@ def test_a_large_array_is_padded_and_a_small_one_left_whole():
 
 def test_a_bias_stays_with_its_kernel():
     layer = [Array((2, 50), 400, True), Array((50,), 200, True)]
-    assert homes("pipeline", layer * 3, (), 2) in ([0, 0, 0, 0, 1, 1], [0, 0, 1, 1, 1, 1])
+    assert stages_of(layer * 3, (), 2) in ([0, 0, 0, 0, 1, 1], [0, 0, 1, 1, 1, 1])

@@ -8,7 +8,7 @@ from tfdist.hardware.catalogue import load_catalogue
 from tfdist.hardware.description import Hardware
 from tfdist.planning.dataflow import Growth, Profile, Use
 from tfdist.planning.memory import Array, Footprint, Layout
-from tfdist.planning.plan import Memory
+from tfdist.planning.plan import POOLED, Memory
 from tfdist.planning.remedies import too_large
 from tfdist.planning.sizing import largest_batch, size
 from tfdist.planning.strategy import choose_strategy
@@ -39,8 +39,8 @@ def gpus(count, megabytes, backend="jax", **more):
     return Hardware(backend, names, device_memory=megabytes * MB, **more)
 
 
-def sized(hardware, batch_size=256, model=MODEL, may_split=True):
-    return size(model, choose_strategy(hardware, "auto"), hardware, batch_size, may_split)
+def sized(hardware, batch_size=256, model=MODEL, splits=POOLED):
+    return size(model, choose_strategy(hardware, "auto"), hardware, batch_size, splits)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +54,9 @@ def sized(hardware, batch_size=256, model=MODEL, may_split=True):
         (gpus(4, 383), "sharded", None),
         (gpus(4, 120), "sharded", 13),
         (gpus(4, 300, "tensorflow"), "sharded", None),
-        (gpus(4, 117, "tensorflow"), "pipeline", None),
-        (gpus(4, 108, "tensorflow"), "pipeline", 7),
+        (gpus(4, 120, "tensorflow"), "sharded", 13),
+        (gpus(4, 117, "tensorflow", mesh_obstacle="no JAX"), "pipeline", None),
+        (gpus(4, 108, "tensorflow", mesh_obstacle="no JAX"), "pipeline", 7),
     ],
 )
 def test_a_model_is_split_only_if_micro_batches_cannot_save_it(
@@ -68,17 +69,17 @@ def test_a_model_is_split_only_if_micro_batches_cannot_save_it(
     assert ("does not fit on one" in plan.reason) == (strategy in ("sharded", "pipeline"))
 
 
-def test_ranks_are_sharded_over_their_link_and_never_pipelined():
-    ranks = gpus(1, 300, "tensorflow", launcher="Open MPI", processes=4, joined=("multi_worker",))
+def test_ranks_are_sharded_on_a_mesh_of_all_their_devices_and_never_pipelined():
+    ranks = gpus(2, 300, "tensorflow", launcher="Open MPI", processes=4, joined=("multi_worker", "mesh"))
     plan = sized(ranks).topology
-    assert (plan.strategy, plan.link, plan.ranks) == ("sharded", "multi_worker", 4)
-    assert not sized(replace(ranks, device_memory=110 * MB)).fits
+    assert (plan.strategy, plan.bridged, plan.ranks, plan.replicas) == ("sharded", True, 4, 8)
+    assert not sized(replace(ranks, joined=("multi_worker",))).fits
 
 
-def test_nothing_is_split_against_the_users_word_or_on_a_tpu_under_tensorflow():
-    assert not sized(gpus(4, 300), may_split=False).fits
+def test_nothing_is_split_against_the_users_word_or_on_a_tpu_that_tensorflow_holds():
+    assert not sized(gpus(4, 300), splits=()).fits
     tpu = Hardware("tensorflow", ("TPU:0", "TPU:1"), device_memory=300 * MB)
-    assert not sized(tpu).fits and sized(replace(tpu, backend="jax")).fits
+    assert sized(tpu).fits and not sized(replace(tpu, mesh_obstacle="TPU taken")).fits
 
 
 def test_a_weight_that_does_not_divide_stays_whole_on_each_device():
@@ -103,9 +104,9 @@ def test_the_largest_batch_is_the_last_that_fits_whole():
 
 
 def test_a_refusal_names_only_remedies_that_fit():
-    def refusal(hardware, may_split=True):
+    def refusal(hardware, splits=POOLED):
         plan, machines = choose_strategy(hardware, "auto"), load_catalogue().machines.values()
-        return too_large(MODEL, plan, hardware, 256, may_split, machines)
+        return too_large(MODEL, plan, hardware, 256, splits, machines)
 
     near = refusal(gpus(1, 300))
     assert "needs 401 MB" in near.message and "may use 300 MB" in near.message
@@ -113,13 +114,13 @@ def test_a_refusal_names_only_remedies_that_fit():
         assert remedy in near.fix
     far = refusal(gpus(1, 70)).fix
     assert "8 devices" in far and not any(w in far for w in ("Adafactor", "bfloat16", "batch"))
-    assert 'strategy="sharded"' in refusal(gpus(4, 300), may_split=False).fix
+    assert 'strategy="sharded"' in refusal(gpus(4, 300), splits=()).fix
 
 
 def test_where_no_one_change_is_enough_the_refusal_says_what_is():
     def fix(model, megabytes):
         hardware = gpus(1, megabytes)
-        return too_large(model, choose_strategy(hardware, "auto"), hardware, 256, True, ()).fix
+        return too_large(model, choose_strategy(hardware, "auto"), hardware, 256, POOLED, ()).fix
 
     assert "together with" in fix(MODEL, 130) and "together with" not in fix(MODEL, 300)
     long_rows = replace(MODEL, profile=replace(MODEL.profile, activations=Growth(per_row=1e12)))
@@ -127,8 +128,8 @@ def test_where_no_one_change_is_enough_the_refusal_says_what_is():
 
 
 def test_a_refusal_does_not_blame_activations_that_a_pipeline_has_room_for():
-    hardware = gpus(16, 15, "tensorflow")
+    hardware = gpus(16, 15, "tensorflow", mesh_obstacle="no JAX")
     model = replace(MODEL, profile=replace(MODEL.profile, activations=Growth(per_row=40 * MB)))
     model = replace(model, variable_dtype="bfloat16")
     plan = choose_strategy(hardware, "auto")
-    assert too_large(model, plan, hardware, 256, True, ()).fix.startswith("Use a smaller model")
+    assert too_large(model, plan, hardware, 256, POOLED, ()).fix.startswith("Use a smaller model")

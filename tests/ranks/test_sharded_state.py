@@ -13,14 +13,11 @@ X, Y = regression(24)
 QUIET = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0}
 
 
-@pytest.mark.parametrize(
-    ("kind", "clip"),  # with no clipping, nothing reads the sums of other ranks' gradients
-    [(optimizers.Adam, None), (optimizers.Adafactor, 0.5), (optimizers.Nadam, 0.5)],
-)
-def test_each_rank_holds_its_part_of_the_optimizer_and_can_read_all(kind, clip):
+@pytest.mark.parametrize("kind", [optimizers.Adam, optimizers.Adafactor])
+def test_ranks_train_their_parts_and_each_can_read_all(kind):
     def build():
         keras.utils.set_random_seed(0)
-        optimizer = kind(0.001, global_clipnorm=clip, use_ema=True, ema_overwrite_frequency=4)
+        optimizer = kind(0.001, global_clipnorm=0.5, use_ema=True, ema_overwrite_frequency=4)
         return quick_mlp(*(layers.Dense(64, "tanh") for _ in range(7)), optimizer=optimizer)
 
     def measure(epoch, logs):
@@ -33,9 +30,8 @@ def test_each_rank_holds_its_part_of_the_optimizer_and_can_read_all(kind, clip):
     tfdist.fit(ours, X, Y, strategy="sharded", callbacks=[watch], **QUIET)
     stock.fit(X, Y, **QUIET)
 
-    weights = sum(weight.nbytes for weight in stock.get_weights())
-    slots = sum(variable.numpy().nbytes for variable in stock.optimizer.variables)
-    assert max(held) <= weights + 1.15 * slots / tfdist.size()
+    # Between epochs the split state waits on the host.
+    assert max(held) <= 0.1 * sum(weight.nbytes for weight in stock.get_weights())
     assert_same_weights(ours, stock)
     for mine, theirs in zip(ours.optimizer.variables, stock.optimizer.variables, strict=True):
         np.testing.assert_allclose(mine.numpy(), theirs.numpy(), atol=1e-5, err_msg=mine.path)

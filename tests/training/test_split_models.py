@@ -39,7 +39,7 @@ def test_no_device_ever_holds_more_than_its_share(strategy, tmp_path):
     predictions = tfdist.predict(model, X, **QUIET)  # "auto" leaves a split model so
     shares.append(fullest_share(model))
 
-    # JAX gives each device a whole copy of the small arrays.
+    # A mesh gives each device a whole copy of the small arrays, and JAX's tests have eight.
     assert len(shares) == 4 and max(shares) <= (1.15 if ON_TENSORFLOW else 1.35) / DEVICES
     stock = deep(width=131)
     stock.fit(X, Y, epochs=2, shuffle=False, **QUIET)

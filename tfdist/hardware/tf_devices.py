@@ -25,8 +25,8 @@ def configure(cpu_devices: int | None) -> None:
     else:
         _split_cpu(cpu_devices)
     if importlib.util.find_spec("jax"):
-        # If JAX has started or is broken, only a mesh is lost, and that says so itself.
-        with suppress(Exception):
+        # If JAX has started or does not load, only a mesh is lost, and that says so itself.
+        with suppress(ImportError, RuntimeError):
             importlib.import_module("tfdist.hardware.jax_devices").configure(cpu_devices)
 
 

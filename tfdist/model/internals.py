@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -113,6 +113,24 @@ def each_replaced(owners: Sequence[Any], name: str, around: Callable[..., Any]) 
         for owner in owners:
             replacement = partial(around, getattr(owner, name))
             patches.enter_context(methods_replaced(owner, **{name: replacement}))
+        yield
+
+
+def without_cudnn_rnns(model: keras.Model) -> AbstractContextManager[None]:
+    """While tracing."""
+    return _each_set(model, "use_cudnn", False)
+
+
+def without_flash_attention(model: keras.Model) -> AbstractContextManager[None]:
+    """While tracing. Keras's attention layers read the global setting only as they are made."""
+    return _each_set(model, "_flash_attention", False)
+
+
+@contextmanager
+def _each_set(model: keras.Model, name: str, value: Any) -> Iterator[None]:
+    with ExitStack() as changes:
+        for layer in (each for each in all_layers(model) if name in vars(each)):
+            changes.enter_context(methods_replaced(layer, **{name: value}))
         yield
 
 

@@ -11,7 +11,7 @@ from tfdist.planning.decide import first_topology, footprint_for
 from tfdist.planning.duration import start_seconds, step_seconds, step_work
 from tfdist.planning.facts import Facts, Request
 from tfdist.planning.memory import Layout
-from tfdist.planning.plan import Forecast, Plan, Range
+from tfdist.planning.plan import POOLED, Forecast, Plan, Range
 from tfdist.planning.remedies import what_would_fit
 from tfdist.planning.sizing import largest_batch
 
@@ -45,7 +45,7 @@ def forecast_memory(
     fits = None if room is None else memory.total <= room
     if fits is False:
         topology = first_topology(hardware, facts, Request())
-        remedies = what_would_fit(layout.footprint, topology, hardware, facts.rows, True, others)
+        remedies = what_would_fit(layout.footprint, topology, hardware, facts.rows, POOLED, others)
         notes.append(f"It does not fit. {remedies}")
     return Forecast(
         batch_size=run.batch_size,

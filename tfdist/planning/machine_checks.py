@@ -44,12 +44,11 @@ def _unreached_tpu(hardware: Hardware) -> Iterator[Finding]:
 
 def _way_to_tpu(hardware: Hardware) -> str:
     builds = hardware.builds
-    if other := _other_backend(hardware, "TPU"):
-        return f'{RESTART} `tfdist.setup(backend="{other}")`.'
+    if hardware.backend == "jax" and builds.can_reach("tensorflow", "TPU"):
+        return f'{RESTART} `tfdist.setup(backend="tensorflow")`.'
     if hardware.backend == "tensorflow" and builds.tensorflow == "tensorflow-tpu":
         return f"Run `pip install {_pinned(hardware, 'tensorflow-tpu')}`, which brings libtpu."
-    install = 'Run `pip install --upgrade "jax[tpu]"`.'
-    return f'{install} {RESTART} `tfdist.setup(backend="jax")`.'
+    return 'Run `pip install --upgrade "jax[tpu]"`, by which either backend reaches it; restart.'
 
 
 def _unreached_gpu(hardware: Hardware) -> Iterator[Finding]:
@@ -98,7 +97,7 @@ def _rehearsal(hardware: Hardware) -> Iterator[Finding]:
 
 def _failure(hardware: Hardware) -> Iterator[Finding]:
     if hardware.failure:
-        cause = f"{_build(hardware)} cannot start its devices: {hardware.failure.rstrip('.')}."
+        cause = f"JAX cannot start its devices: {hardware.failure.rstrip('.')}."
         extra = {"TPU": "[tpu]", "GPU": "[cuda12]", None: ""}[hardware.present]
         fix = f'Run `pip install --upgrade "jax{extra}"`, or set JAX_PLATFORMS=cpu for the CPU.'
         yield Finding("backend-broken", "error", cause, fix)

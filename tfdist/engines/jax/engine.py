@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import keras
@@ -13,6 +14,7 @@ from tfdist.engines import reuse
 from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
 from tfdist.engines.jax.equations import compares_with_extreme
+from tfdist.engines.jax.kernels import exact_kernels
 from tfdist.engines.jax.piece_loop import PieceLoop
 from tfdist.engines.jax.rows import prove_split_rules
 from tfdist.engines.jax.steps import JaxStep, flat_state, pure_step
@@ -128,10 +130,19 @@ class JaxEngine:
         # An eager step runs on one device of this process, whatever the topology offers.
         devices = topology.devices[:1] if self._eager else topology.devices
         if devices not in self._holders:
-            mesh = Mesh(devices, topology.ranks > 1 and not self._eager)
+            mesh = Mesh.of(devices, topology.ranks > 1 and not self._eager)
             sharded = Sharded(mesh, Replicated(mesh))
             self._holders[devices] = _Holders(mesh, Replicated(mesh), sharded)
         return self._holders[devices]
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        model, offered = self._model, self._offered
+        with (
+            deferring_if_large(model, self._hardware, offered),
+            exact_kernels(model, offered.replicas > 1),
+        ):
+            yield
 
     def _survey(self, workload: Workload) -> Survey:
         model, offered, (mode, source, prefix) = self._model, self._offered, workload
@@ -139,7 +150,7 @@ class JaxEngine:
         key = offered.devices, offered.ranks, example.layout
         survey: Survey | None = reuse.recall(model, mode, key)
         if survey is None:
-            with deferring_if_large(model, self._hardware, offered):
+            with self._tracing():
                 placed = self.place(offered, example)
                 survey = survey_step(model, mode, example, placed, prefix, bool(self._eager))
             reuse.keep(model, mode, key, survey)
@@ -151,7 +162,7 @@ class JaxEngine:
         rules: SplitRules | None = reuse.recall(model, mode, key)
         if rules is None:
             pure = PureModel(model, new_spare_seed())
-            with deferring_if_large(model, self._hardware, self._offered):
+            with self._tracing():
                 rules = prove_split_rules(pure, example, mode == "train")
             reuse.keep(model, mode, key, rules)
         return rules
@@ -168,7 +179,7 @@ class JaxEngine:
                 loop = PieceLoop(pieces, mesh, new_spare_seed())
             slots = state.slots(flat_state(model, mode))
             extremes = compares_with_extreme if mode == "train" else lambda _: False
-            programs = Programs(pure_step(model, mode, loop), mesh, slots, extremes)
+            programs = Programs(pure_step(model, mode, loop, mesh.size > 1), mesh, slots, extremes)
             reuse.keep(model, mode, key, programs)
         return programs
 

@@ -13,6 +13,7 @@ import keras
 
 from tfdist.data.batch import Batch, Block
 from tfdist.data.limits import Limit
+from tfdist.engines.jax.kernels import exact_kernels
 from tfdist.engines.jax.piece_loop import PieceLoop
 from tfdist.engines.mesh.programs import Programs, PureStep
 from tfdist.engines.mesh.state import State
@@ -46,13 +47,17 @@ def stateless_step(
     return [jnp.asarray(new, old.dtype) for new, old in zip(updated, values, strict=True)], result
 
 
-def pure_step(model: keras.Model, mode: Mode, pieces: PieceLoop | None) -> PureStep:
+def pure_step(model: keras.Model, mode: Mode, pieces: PieceLoop | None, is_split: bool) -> PureStep:
     """Return the step for `Programs` to compile. It does not keep the model alive."""
     model_ref: Callable[[], keras.Model] = weakref.ref(model)
 
     def step(values: list[Any], batch: Batch) -> tuple[list[Any], Any]:
-        with pieces.tracing(model_ref(), batch) if pieces else nullcontext():
-            return stateless_step(model_ref(), mode, values, batch)
+        model = model_ref()
+        with (
+            exact_kernels(model, is_split),
+            pieces.tracing(model, batch) if pieces else nullcontext(),
+        ):
+            return stateless_step(model, mode, values, batch)
 
     return step
 
@@ -86,7 +91,8 @@ class JaxStep(MeshStep):
             self._require_same_trainable()
         if self._programs is not None:
             return super().run(block, start, stop, halt_on_nan)
-        self._values, result = stateless_step(self._model, self._mode, self._taken(), block.table)
+        step = pure_step(self._model, self._mode, None, is_split=False)
+        self._values, result = step(self._taken(), block.table)
         return stop, jax.device_get(result)
 
     def _require_same_trainable(self) -> None:

@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 from tfdist.data.batch import Batch
 from tfdist.data.limits import Limit
 from tfdist.engines.jax.equations import CARRIERS, all_equations
+from tfdist.engines.jax.kernels import refuse_splash_attention
 from tfdist.engines.jax.steps import flat_state, stateless_step
 from tfdist.errors import CheckError, Finding
 from tfdist.model.calls import Mode, build_optimizer, call_model, has_own_step
@@ -62,6 +63,7 @@ def survey_step(
         build_optimizer(model)
     if traced is None:
         return Survey()
+    refuse_splash_attention(traced.jaxpr)
     primitives = {equation.primitive.name for equation in all_equations(traced.jaxpr)}
     return Survey("conv_general_dilated" in primitives, _limits(traced.jaxpr, placed))
 

@@ -18,6 +18,7 @@ from tfdist.hardware import jax_devices
 from tfdist.planning.layouts import shard_axis, shard_shape
 
 _AXES = ("rows",)
+Dtypes = Callable[[], AbstractContextManager[Any]]
 
 
 def is_on_our_mesh(sharding: Any) -> bool:
@@ -41,31 +42,34 @@ class Slot(NamedTuple):
 
 
 class Mesh:
-    """`names` holds this process's devices, and `across_ranks` adds as many of each other's.
+    """`devices` are in the order of their ranks, and `own` are those of this process.
 
     Arrays are made, and programs traced and run, under `dtypes`, which may allow 64 bits.
     """
 
     def __init__(
-        self,
-        names: Sequence[str],
-        across_ranks: bool = False,
-        dtypes: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        self, devices: Sequence[Any], own: Sequence[Any], dtypes: Dtypes = nullcontext
     ) -> None:
-        devices = self._own = [jax_devices.devices_by_name()[name] for name in names]
-        self.across_ranks, self.dtypes, self.platform = across_ranks, dtypes, devices[0].platform
-        if across_ranks:
-            ranks = range(jax.process_count())
-            devices = [each for rank in ranks for each in jax.local_devices(rank)[: len(names)]]
-            if len(counts := {len(jax.local_devices(rank)) for rank in ranks}) > 1:
-                raise JobError(
-                    f"The ranks have {' or '.join(map(str, sorted(counts)))} devices each, and a "
-                    "mesh needs as many on each. Start one rank for each device."
-                )
+        self._own, self.across_ranks = own, len(own) < len(devices)
+        self.dtypes, self.platform = dtypes, devices[0].platform
         self.size = len(devices)
         self._mesh = jax.sharding.Mesh(np.array(devices), _AXES)
-        self._by_rank = jax.sharding.Mesh(np.reshape(devices, (-1, len(names))), ("ranks", "own"))
+        self._by_rank = jax.sharding.Mesh(np.reshape(devices, (-1, len(own))), ("ranks", "own"))
         self.everywhere = self._by_rows(None) if self.size > 1 else SingleDeviceSharding(devices[0])
+
+    @classmethod
+    def of(cls, names: Sequence[str], across_ranks: bool, dtypes: Dtypes = nullcontext) -> Mesh:
+        """Span these devices of this process, and with `across_ranks` as many of each other's."""
+        own = [jax_devices.devices_by_name()[name] for name in names]
+        if not across_ranks:
+            return cls(own, own, dtypes)
+        by_rank = [jax.local_devices(rank) for rank in range(jax.process_count())]
+        if len(counts := set(map(len, by_rank))) > 1:
+            raise JobError(
+                f"The ranks have {' or '.join(map(str, sorted(counts)))} devices each, and a "
+                "mesh needs as many on each. Start one rank for each device."
+            )
+        return cls([device for each in by_rank for device in each[: len(names)]], own, dtypes)
 
     def place(self, arrays: Any, row_axis: int | None = None) -> Any:
         """Each device gets its own rows where they divide evenly, and else all of them."""

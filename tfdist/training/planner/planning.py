@@ -133,7 +133,8 @@ def _building_for(model: keras.Model) -> AbstractContextManager[Any]:
 
 
 def _plan_named(subject: _Subject, query: Query, machine: Machine) -> Plan:
-    hardware, facts = machine.hardware(keras.backend.backend()), subject.facts
+    backend, facts = keras.backend.backend(), subject.facts
+    hardware = replace(machine.hardware(backend), backend=backend)
     # Keras turns XLA on as it compiles a model beside an accelerator.
     if machine.device.kind != "CPU" and not jit_obstacle(subject.twin):
         facts = replace(facts, footprint=replace(facts.footprint, jit_compile=True))

@@ -166,9 +166,17 @@ def _narrow_indices(context: Any, scatter: Any) -> None:
 
 
 def _emit(context: Any, function: Callable[..., Any], operands: list[Any], results: Any) -> Any:
-    shapes = {"avals_in": [_shape_of(each.type) for each in operands], "avals_out": results}
+    """Call a JAX function here. It is lowered apart, since JAX may write only at a block's end."""
+    outer, given = context.module_context, [each.type for each in operands]
+    made = [ir.RankedTensorType.get(r.shape, mlir.dtype_to_ir_type(r.dtype)) for r in results]
+    with ir.InsertionPoint(outer.module.body):
+        callee = func.FuncOp("rewritten", (given, made), visibility="private")
+    name = outer.symbol_table.insert(callee).value
+    inner = context.replace(primitive=None, avals_in=list(map(_shape_of, given)), avals_out=results)
     rule = mlir.lower_fun(function, multiple_results=len(results) > 1)
-    return rule(context.replace(primitive=None, **shapes), *operands)
+    with ir.InsertionPoint(callee.add_entry_block()):
+        func.ReturnOp(list(rule(inner, *callee.arguments)))
+    return func.CallOp(made, ir.FlatSymbolRefAttr.get(name), operands).results
 
 
 def _shape_of(tensor_type: Any) -> Any:

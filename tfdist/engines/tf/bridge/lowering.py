@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -35,7 +35,7 @@ from tfdist.engines.tf.replicas.windows import Position, ceiling
 from tfdist.engines.tf.scopes import as_on_one_device
 from tfdist.errors import InputError
 from tfdist.model.calls import Mode, keras_step
-from tfdist.model.internals import all_layers, methods_replaced
+from tfdist.model.internals import all_layers, without_cudnn_rnns
 from tfdist.model.lazy import lazy
 from tfdist.model.lazy_tf import held
 from tfdist.model.state import state_of
@@ -164,12 +164,9 @@ class LoweredStep:
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
-        with lazy(), ExitStack() as changes:  # the values lie on the mesh
-            if self._draws is not None:
-                changes.enter_context(stateless_draws(self._draws))
-            for layer in all_layers(self._model()):
-                if hasattr(layer, "use_cudnn"):  # XLA has no kernel for cuDNN's RNNs
-                    changes.enter_context(methods_replaced(layer, use_cudnn=False))
+        # The values lie on the mesh, and XLA has no kernel for cuDNN's RNNs.
+        draws = nullcontext() if self._draws is None else stateless_draws(self._draws)
+        with lazy(), without_cudnn_rnns(self._model()), draws:
             yield
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import jax
 import keras
 import numpy as np
 import tensorflow as tf
@@ -13,7 +12,9 @@ import tensorflow as tf
 from tfdist.engines.mesh.mesh import Mesh, Slot
 from tfdist.engines.mesh.state import Sharded
 from tfdist.engines.tf import placement
+from tfdist.engines.tf.tensors import to_tensor
 from tfdist.model.lazy import Parts, is_lazy, stow
+from tfdist.model.lazy_tf import held
 
 
 class Copied:
@@ -21,6 +22,8 @@ class Copied:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
+        # By the id of a variable: itself, the value that it was left with, and the copies of that.
+        self._copies: dict[int, tuple[Any, np.ndarray, Any]] = {}
 
     def settle(self, model: keras.Model) -> None:
         """The variables may lie anywhere."""
@@ -29,16 +32,26 @@ class Copied:
         return [self._mesh.whole(tuple(variable.shape)) for variable in variables]
 
     def take(self, variables: Sequence[Any]) -> list[Any]:
-        return self._mesh.replicate([np.asarray(variable.numpy()) for variable in variables])
+        """Only the values that have changed since `give_back` are sent."""
+        taken, stale = [], {}
+        for index, variable in enumerate(variables):
+            value = _read(variable)
+            _, left, copies = self._copies.pop(id(variable), (None, None, None))
+            # TensorFlow never writes to a buffer that someone else holds.
+            if left is None or not (np.may_share_memory(value, left) or _same_bits(value, left)):
+                stale[index] = value.copy()
+            taken.append(copies)
+        for index, copies in zip(stale, self._mesh.replicate([*stale.values()]), strict=True):
+            taken[index] = copies
+        return taken
 
     def give_back(
         self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
-        pairs = [
-            pair for pair in zip(variables, values, strict=True) if id(pair[0]) not in unchanged
-        ]
-        for (variable, _), value in zip(pairs, jax.device_get([v for _, v in pairs]), strict=True):
-            variable.assign(value)
+        for variable, copies in zip(variables, values, strict=True):
+            if id(variable) not in unchanged:
+                value = np.asarray(copies.addressable_data(0) if self._mesh.size > 1 else copies)
+                self._copies[id(variable)] = variable, _write(variable, value), copies
 
 
 class ShardedApart(Sharded):
@@ -72,3 +85,30 @@ class ShardedApart(Sharded):
     def _placed(self, variable: keras.Variable) -> Any:
         with tf.device("CPU:0"):  # TensorFlow would never give a GPU's memory back
             return super()._placed(variable)
+
+
+def _handle_of(variable: Any) -> Any:
+    """Return the handle of a plain variable, whose raw ops take a tenth of `assign`'s time."""
+    inner = held(variable) if isinstance(variable, keras.Variable) else variable
+    is_plain = not (is_lazy(variable) or isinstance(inner, tf.distribute.DistributedValues))
+    return inner.handle if is_plain else None
+
+
+def _read(variable: Any) -> np.ndarray:
+    if (handle := _handle_of(variable)) is None:
+        return np.asarray(variable.numpy())
+    return np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.dtype))
+
+
+def _write(variable: Any, value: np.ndarray) -> np.ndarray:
+    """Return the value in memory of its own, which on a CPU the variable shares."""
+    tensor = to_tensor(value)
+    if (handle := _handle_of(variable)) is None:
+        variable.assign(tensor)
+    else:
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tensor)
+    return np.asarray(tensor)
+
+
+def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.array_equal(*(each.reshape(-1).view(np.uint8) for each in (first, second)))

@@ -41,7 +41,7 @@ class Bridge:
         )
         join = start_mesh if topology.ranks > 1 else None
         jax_devices.start_beside_tensorflow(hardware, list(map(cards.index, visible)), join)
-        self.mesh = Mesh(topology.devices, topology.ranks > 1, with_64_bits)
+        self.mesh = Mesh.of(topology.devices, topology.ranks > 1, with_64_bits)
         self._state: State = (ShardedApart if topology.strategy == "sharded" else Copied)(self.mesh)
         # Once a step prepares its batches on the host, the call's data stays there.
         self.keeps_data_on_host = False

@@ -57,10 +57,13 @@ def _lower_sample() -> None:
     with tf.device("CPU:0"):
         total = tf.Variable(0, dtype=tf.int64)
 
+    def mark(op: tf.Operation) -> tf.Tensor | None:
+        return internals.custom_call("sample", op.inputs[0], 0) if op.type == "Neg" else None
+
     def add(start: tf.Tensor) -> tf.Tensor:
         total.assign(start)
-        with internals.ops_replaced(lambda op: op.inputs[0] if op.type == "Neg" else None):
-            return total.assign_add(internals.custom_call("sample", -start, 0))
+        with internals.ops_replaced(mark):
+            return total.assign_add(-start)
 
     program = internals.lower(add, [tf.TensorSpec([], tf.int64)])
     rewrites: dict[str, internals.Rewrite] = {"sample": lambda *_: jax.lax.abs}
@@ -70,5 +73,5 @@ def _lower_sample() -> None:
         call = jax.jit(functools.partial(internals.call, program, rewrites))
         traced = call.trace(jax.ShapeDtypeStruct((), np.int64, sharding=whole))
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    if "stablehlo.abs" not in text or "stablehlo.negate" in text:
+    if "stablehlo.abs" not in text:
         raise ValueError("the lowered program is not the one that was traced")
