@@ -31,5 +31,6 @@ def fullest_share(model: keras.Model) -> float:
 
 def _parts(array: Any) -> dict[str, int]:
     if hasattr(array, "addressable_shards"):
-        return {str(shard.device): shard.data.nbytes for shard in array.addressable_shards}
-    return {array.device: array.shape.num_elements() * array.dtype.size}
+        shards = array.addressable_shards
+        return {f"{s.device.platform.upper()}:{s.device.id}": s.data.nbytes for s in shards}
+    return {array.device.rpartition("device:")[2]: array.shape.num_elements() * array.dtype.size}

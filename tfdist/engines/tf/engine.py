@@ -17,6 +17,7 @@ from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
 from tfdist.engines.tf import placement, tpu_system
 from tfdist.engines.tf.bridge.trial import open_bridge
+from tfdist.engines.tf.gpu_kernels import gathers_on_gpu
 from tfdist.engines.tf.linkage import jit_findings, turn_jit_off
 from tfdist.engines.tf.programs import (
     Signatures,
@@ -107,7 +108,7 @@ class TensorFlowEngine:
             if not isinstance(array, np.ndarray):
                 return array
             tensor = to_tensor(array)
-            if is_cpu(device) or tensor.dtype == tf.string:
+            if is_cpu(device) or not gathers_on_gpu(tensor.dtype):
                 return tensor
             with tf.device(device):
                 return tf.identity(tensor)
@@ -117,9 +118,9 @@ class TensorFlowEngine:
     def can_hold(self, example: Batch) -> bool:
         if self._bridge:
             return not self._bridge.keeps_data_on_host
-        # TensorFlow keeps int32 tensors on the host, and would copy the table for every batch.
-        has_int32 = any(array.dtype == "int32" for array in example.arrays())
-        return is_cpu(self._hardware.first_device) or not has_int32
+        # A table that stays on the host would be copied whole for each run of an XLA loop.
+        dtypes = (spec.dtype for spec in _specs(example) if spec is not None)
+        return is_cpu(self._hardware.first_device) or all(map(gathers_on_gpu, dtypes))
 
     def inspect(self, workload: Workload) -> StepTraits:
         model, mode, example = self._model, workload.mode, workload.source.example

@@ -81,6 +81,10 @@ def call(program: Program, rewrites: Mapping[str, Rewrite], *arguments: Any) -> 
     return list(_call.bind(*arguments, hlo=_Opaque(program.hlo, program.results, rewrites)))
 
 
+def in_float32(attributes: Mapping[str, str], results: Sequence[Any]) -> None:
+    """The rewrite that has a half-precision product summed in float32, and rounded once."""
+
+
 def custom_call(name: str, tensor: tf.Tensor, setting: int) -> tf.Tensor:
     """While TensorFlow traces: leave a mark on a tensor, for a rewrite of that name."""
     marked: tf.Tensor = gen_xla_ops.xla_custom_call(
@@ -139,6 +143,9 @@ def _rewrite(context: Any, parent: Any, rewrites: Mapping[str, Rewrite]) -> None
         name = op.attributes["call_target_name"].value if is_custom else op.name
         if name not in rewrites or not all(each.type.has_static_shape for each in op.results):
             continue
+        if rewrites[name] is in_float32:
+            _widen(op)
+            continue
         keys = [key for key in ("backend_config", "rng_algorithm") if key in op.attributes]
         results = [_shape_of(each.type) for each in op.results]
         if function := rewrites[name]({key: str(op.attributes[key]) for key in keys}, results):
@@ -147,6 +154,22 @@ def _rewrite(context: Any, parent: Any, rewrites: Mapping[str, Rewrite]) -> None
             for old, new in zip(op.results, made, strict=True):
                 old.replace_all_uses_with(new)
             op.erase()
+
+
+def _widen(product: Any) -> None:
+    half = product.result.type
+    if str(half.element_type) in ("f16", "bf16"):
+        with ir.InsertionPoint(product):
+            wide = ir.RankedTensorType.get(half.shape, ir.F32Type.get())
+            attributes = {name: product.attributes[name] for name in _names_of(product.attributes)}
+            whole = ir.Operation.create(product.name, [wide], list(product.operands), attributes)
+            rounded = ir.Operation.create("stablehlo.convert", [half], [whole.result])
+        product.result.replace_all_uses_with(rounded.result)
+        product.erase()
+
+
+def _names_of(attributes: Any) -> list[str]:
+    return [attributes[index].name for index in range(len(attributes))]
 
 
 def _narrow_indices(context: Any, scatter: Any) -> None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import tensorflow as tf
 
 from tfdist.engines.mesh.mesh import Mesh
-from tfdist.engines.tf.bridge.internals import Rewrite, custom_call
+from tfdist.engines.tf.bridge.internals import Rewrite, custom_call, in_float32
 
 _SPREAD = "tfdist_rows"
 # HLO has these and StableHLO does not, so a plugin for a GPU or TPU may refuse them.
@@ -34,6 +34,11 @@ def rewrites_for(mesh: Mesh | None) -> dict[str, Rewrite]:
     rewrites = {f"mhlo.{name}": _always(function) for name, function in functions.items()}
     if mesh and mesh.size > 1:
         rewrites["stablehlo.rng_bit_generator"] = _drawing
+    # Or each device would round its part of a gradient. A GPU would lose cuDNN's tensor cores.
+    if mesh and mesh.size > 1 and mesh.platform != "gpu":
+        rewrites |= {
+            f"stablehlo.{name}": in_float32 for name in ("dot", "dot_general", "convolution")
+        }
     return rewrites | {_SPREAD: spreading}
 
 
