@@ -6,26 +6,61 @@ import pytest
 import tfdist
 from tests import machines
 from tests.support import run_python
-from tfdist.cli import main
+from tfdist.cli import _verify, main
 from tfdist.hardware import detect
+from tfdist.hardware.description import Hardware
 
 
-def test_doctor_verifies_the_strategy_that_it_chose(succeeds):
-    result = json.loads(succeeds("doctor", "--verify", "--json").out)
+def test_doctor_verifies_every_model_beside_keras(succeeds):
+    result = json.loads(succeeds("doctor", "--verify", "--strategies", "mirrored", "--json").out)
     assert (result["ok"], result["findings"]) == (True, [])
     assert result["plan"]["strategy"] == "mirrored"
     assert result["builds"]["keras"] == keras.__version__
-    assert result["verify"]["steps"] == 20 and result["verify"]["distance"] <= 1e-5
+    runs = result["verify"]["runs"]
+    models = [run["model"] for run in runs]
+    assert models == ["BatchNormalization", "attention", "LSTM", "own train_step"]
+    assert all(run["distance"] <= 1e-5 and run["rows_per_second"] > 0 for run in runs)
 
 
-def test_verify_fails_where_the_model_differs(monkeypatch, capsys):
-    def with_another_batch(model, x, y, **arguments):
-        return fit(model, x, y, **arguments | {"batch_size": 31})
+def test_verify_goes_on_past_a_model_that_differs_or_fails(monkeypatch, capsys):
+    def faulty(model, x, y, strategy, **arguments):
+        if strategy == "single":
+            raise RuntimeError("the driver has gone")
+        return model.fit(x, y, **arguments | {"batch_size": 31})
 
-    fit = tfdist.fit
-    monkeypatch.setattr(tfdist, "fit", with_another_batch)
-    assert main(["doctor", "--verify"]) == 1
-    assert "error [verify-failed]" in capsys.readouterr().out
+    monkeypatch.setattr(tfdist, "fit", faulty)
+    monkeypatch.setattr(_verify, "MODELS", dict(list(_verify.MODELS.items())[:1]))
+    assert main(["doctor", "--verify", "--strategies", "single,mirrored"]) == 1
+    screen = capsys.readouterr().out
+    rows = [line.replace("|", " ").split() for line in screen.splitlines() if line[:2] == "| "]
+    assert [(row[0], row[-1]) for row in rows[1:]] == [
+        ("single", "failed"),
+        ("mirrored", "differs"),
+    ]
+    assert screen.count("error [verify-failed]") == 2 and "the driver has gone" in screen
+
+
+@pytest.mark.parametrize(
+    ("hardware", "expected"),
+    [
+        (
+            Hardware("tensorflow", ("GPU:0", "GPU:1")),
+            ["single", "mirrored", "mesh", "sharded", "pipeline"],
+        ),
+        (Hardware("tensorflow", mesh_obstacle="no JAX"), ["single"]),
+        (
+            Hardware("tensorflow", launcher="MPICH", processes=2, joined=("multi_worker", "mesh")),
+            ["multi_worker", "mesh", "sharded"],
+        ),
+    ],
+)
+def test_verify_tries_each_strategy_that_the_machine_runs(hardware, expected):
+    assert _verify.runnable_strategies(hardware) == expected
+
+
+def test_verify_refuses_a_strategy_that_cannot_run(capsys):
+    assert main(["doctor", "--verify", "--strategies", "horovod"]) == 1
+    assert "those that run here: single, mirrored" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize(

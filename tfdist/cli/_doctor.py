@@ -11,7 +11,7 @@ from absl import flags
 
 import tfdist
 from tfdist.cluster.joining import joined_hardware
-from tfdist.errors import Finding, TfdistError, findings_of
+from tfdist.errors import Finding, InputError, TfdistError, findings_of
 from tfdist.hardware.backend import BACKENDS, loaded_backend
 from tfdist.hardware.detect import describe_machine
 from tfdist.planning.report import Report
@@ -19,12 +19,14 @@ from tfdist.planning.strategy import choose_strategy
 
 USAGE = "tfdist doctor [--verify] [flags]"
 # The part of a plan that needs no model.
-_CHOICE = ("strategy", "backend", "replicas", "devices", "reason", "link")
+_CHOICE = ("strategy", "backend", "replicas", "devices", "reason")
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    verify = "Train a small model on the chosen strategy, and compare it with Keras on one device."
+    verify = "Train four models on every strategy that runs here, beside Keras on one device."
     flags.DEFINE_bool("verify", False, verify, flag_values=values)
+    only = "With --verify, only these strategies, as in mirrored,mesh."
+    flags.DEFINE_list("strategies", None, only, flag_values=values)
     backend = "tensorflow or jax. Default: the one that tfdist.setup() would load."
     flags.DEFINE_enum("backend", None, BACKENDS, backend, flag_values=values)
     cpu_devices = "Rehearse on this many logical CPU devices."
@@ -32,6 +34,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> dict[str, Any]:
+    if values.strategies is not None and not values.verify:
+        raise InputError("--strategies names what --verify tries. Pass --verify too.")
     hardware = describe_machine()
     findings: list[Finding] = []
     plan = verified = None
@@ -44,7 +48,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         if plan and values.verify:
             from tfdist.cli._verify import verify
 
-            verified, problems = verify(hardware)
+            verified, problems = verify(hardware, values.strategies)
             findings += problems
     except TfdistError as error:
         findings += findings_of(error)
@@ -78,15 +82,28 @@ def describe(result: dict[str, Any]) -> str:
         "Backend": hardware["backend"] and _backend(hardware),
         "Choice": plan and f"{plan['strategy']} on {', '.join(plan['devices'])}: {plan['reason']}",
     }
-    if verified:
-        rows["Verify"] = (
-            f"{verified['distance']:.1e} from Keras on one device after {verified['steps']} steps; "
-            f"the bound is {verified['bound']:.0e}"
-        )
     report = Report(tuple(Finding(**finding) for finding in result["findings"]))
-    return "\n".join(
-        [*(f"{name:10}{text or 'none'}" for name, text in rows.items()), "", str(report)]
+    machine = "\n".join(f"{name:10}{text or 'none'}" for name, text in rows.items())
+    return "\n\n".join([machine, *([_table(verified)] if verified else []), str(report)])
+
+
+def _table(verified: dict[str, Any]) -> str:
+    """Return the runs of `--verify` in Markdown, which a bug report shows as a table."""
+    rows = [("Strategy", "Model", "Gap", "Rows a second", "Keras's", "Speed", "Result")]
+    for run in verified["runs"]:
+        ours, stock = run["rows_per_second"], run["keras_rows_per_second"]
+        figures = ("", "", f"{stock:,.0f}", "")
+        if ours:
+            figures = f"{run['distance']:.1e}", f"{ours:,.0f}", figures[2], f"{ours / stock:.2f}x"
+        rows.append((run["strategy"], run["model"], *figures, run["result"]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [map(str.ljust, row, widths) for row in rows]
+    head, *body = (f"| {' | '.join(cells)} |" for cells in lines)
+    legend = (
+        f"The gap is to Keras on one device after {verified['steps']} steps of "
+        f"{verified['batch_size']} rows; {verified['bound']:.0e} is allowed."
     )
+    return "\n".join([legend, "", head, f"|{'|'.join('-' * (w + 2) for w in widths)}|", *body])
 
 
 def _gpu(gpu: dict[str, Any]) -> str:
