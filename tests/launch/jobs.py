@@ -23,8 +23,20 @@ class Ended(NamedTuple):
     def results(self):
         return re.findall(r"result: (\w+ \d \w+)", self.output)
 
+    @property
+    def listens(self):
+        """What each rank listened on at its end, as `listening` gave it."""
+        return [json.loads(found) for found in re.findall(r"listens: (\[.*?\])", self.output)]
+
     def seconds_after_the_fault(self, output=None):
         return self.at - float(re.search(r"fault at ([\d.]+)", output or self.output)[1])
+
+
+def listening():
+    """The IP address of each TCP socket on which this process listens, as the kernel lists it."""
+    table = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
+    own = [line.split()[3] for line in table.splitlines() if f"pid={os.getpid()}," in line]
+    return sorted(each.rpartition(":")[0].strip("[]").removeprefix("::ffff:") for each in own)
 
 
 def training(**arguments):

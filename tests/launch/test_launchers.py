@@ -16,6 +16,7 @@ from tests.launch.jobs import by_hand, mpirun, start, training, wait
 def test_horovodrun_trains_on_horovod_and_only_the_chief_prints():
     job = mpirun(training(), launcher=str(Path(sys.executable).with_name("horovodrun")))
     assert (job.status, job.results) == (0, ["horovod 2 True"] * 2), job.output
+    assert job.listens == [[], []]
     assert job.output.count("tfdist: horovod on 2 ranks") == job.output.count("Epoch 3/3") == 1
 
 
@@ -53,9 +54,11 @@ def test_ranks_that_mpi_does_not_connect_never_train_apart():
     assert "srun --mpi=pmix" in job.output and "sees 1 of the 2 processes" in job.output
 
 
-def test_a_script_with_its_own_multi_worker_strategy_runs():
-    script = """if True:
+@pytest.mark.parametrize("first", ["", "tfdist.setup()"])
+def test_a_script_with_its_own_multi_worker_strategy_runs(first):
+    script = f"""if True:
         import sys, tensorflow as tf, tfdist
+        {first}
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         from tests.launch.train import build, data
         with strategy.scope():
@@ -93,6 +96,7 @@ def two_hosts():
 def test_tf_config_across_two_network_namespaces(two_hosts):
     ranks = by_hand(training(), ["10.77.0.1:2222", "10.77.0.2:2222"], two_hosts)
     assert [(rank.status, *rank.results) for rank in ranks] == [(0, "multi_worker 2 True")] * 2
+    assert [rank.listens for rank in ranks] == [[["10.77.0.1"]], [["10.77.0.2"]]]
 
 
 def test_mpirun_across_two_network_namespaces(two_hosts, tmp_path):
@@ -115,6 +119,6 @@ def test_the_example_in_the_manual_runs(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "mpirun.md").read_text(encoding="utf-8")
     example = page.partition("```python\n")[2].partition("```")[0]
     code = f"import os; os.chdir({str(tmp_path)!r})\n{example}"
-    job = mpirun([sys.executable, "-c", code], TFDIST_HOROVOD_ONLY="1")
+    job = mpirun([sys.executable, "-c", code])
     assert job.status == 0 and "tfdist: horovod on 2 ranks" in job.output, job.output
     assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]

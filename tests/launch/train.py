@@ -47,6 +47,8 @@ def build():
 
 
 if __name__ == "__main__":
+    from jobs import listening
+
     options = {"batch_size": 8, "epochs": 3, "shuffle": False}
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=misbehave)]
     model, stock = build(), build()
@@ -59,3 +61,4 @@ if __name__ == "__main__":
     pairs = zip(model.get_weights(), stock.get_weights(), strict=True)
     distance = max(np.abs(ours - theirs).max() for ours, theirs in pairs)
     sys.stdout.write(f"result: {history.plan.strategy} {history.plan.replicas} {distance < 1e-5}\n")
+    sys.stdout.write(f"listens: {json.dumps(listening())}\n")
