@@ -159,6 +159,8 @@ def assert_parity(case, engine):
         with pytest.warns(tfdist.TfdistWarning, match="statistics from micro-batches"):
             assert all(np.isfinite(value).all() for value in case.run(fit).values())
         engine = engine.at_once
+    if has_text and engine.is_bridged:  # what the host prepares is not cut into micro-batches
+        engine = engine.at_once
     if engine.always_xla and case.stock_under_xla:
         case = replace(case, stock=case.stock_under_xla, name=None)
     found = case.run(fit)

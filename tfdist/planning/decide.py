@@ -20,7 +20,8 @@ from tfdist.planning.tuning import choose_xla
 def decide(hardware: Hardware, facts: Facts, request: Request) -> Plan:
     """Choose the strategy, the micro-batches and XLA for one step.
 
-    If the step fits in no way, the plan is the way that comes nearest, and its `fits` is False.
+    If by the estimate the step fits in no way, the plan is the way that comes nearest. Its `fits`
+    is False only if the variables alone, whose size is exact, are too large for that.
     """
     first, sizing = first_topology(hardware, facts, request), _sized(hardware, facts, request)
     topology = sizing.topology if sizing else first
@@ -50,7 +51,7 @@ def decide(hardware: Hardware, facts: Facts, request: Request) -> Plan:
         split_share=_split_share(facts, topology),
         unproven=analysis.unproven if analysis else (),
         step_reasons=tuple(filter(None, [*reasons, xla_reason])),
-        fits=False if sizing and not sizing.fits else None,
+        fits=False if sizing and _state_is_too_large(sizing, hardware) else None,
     )
 
 
@@ -105,6 +106,10 @@ def footprint_for(facts: Facts, request: Request) -> Footprint:
     """The step's footprint, with what limits its splitting under this request."""
     whole_batches = bool(facts.batch_norm) and request.micro_batch_size is None
     return replace(facts.footprint, split=facts.split, whole_batches=whole_batches)
+
+
+def _state_is_too_large(sizing: Sizing, hardware: Hardware) -> bool:
+    return sizing.memory.weights + sizing.memory.optimizer > (hardware.device_memory or 0)
 
 
 def _clearly_fits(hardware: Hardware, facts: Facts) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from tfdist.errors import CheckError, Finding, InputError
 from tfdist.hardware.catalogue import Machine
@@ -10,6 +11,7 @@ from tfdist.hardware.description import Hardware
 from tfdist.planning.decide import first_topology, footprint_for, splits_allowed
 from tfdist.planning.facts import Facts, Request
 from tfdist.planning.gain import MOST_OF_THE_WORK
+from tfdist.planning.memory import Layout
 from tfdist.planning.plan import Plan
 from tfdist.planning.reasons import Listing, Why
 from tfdist.planning.remedies import micro_batch_too_large, too_large
@@ -60,6 +62,12 @@ def plan_warnings(
                 f"because {reason.details[0]}. The result is that of stock Keras; if memory is "
                 "short, lower batch_size."
             )
+    if (room := hardware.device_memory) is not None and facts.generous_bytes > room:
+        memory = Layout(footprint_for(facts, request), plan.topology).memory
+        if not request.micro_batch_size and memory(facts.rows, plan.micro_batch_size).total > room:
+            (finding,) = refusal_for_size(hardware, facts, request, ()).args
+            cause = f"{finding.message} That is an estimate, so the step is tried all the same."
+            yield replace(finding, severity="warning", message=cause)
     if request.micro_batch_size:
         yield from _micro_batch_warnings(hardware, facts, request, plan)
 

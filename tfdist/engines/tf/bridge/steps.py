@@ -7,9 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tfdist.cluster.joining import start_mesh
 from tfdist.data.batch import Block
 from tfdist.engines import reuse
 from tfdist.engines.base import Workload
@@ -24,7 +22,6 @@ from tfdist.engines.tf.bridge.lowering import LoweredStep
 from tfdist.engines.tf.bridge.state import Copied, ShardedApart
 from tfdist.engines.tf.programs import Specs
 from tfdist.engines.tf.survey import Survey
-from tfdist.hardware import jax_devices
 from tfdist.hardware.description import Hardware
 from tfdist.model.state import state_of
 from tfdist.planning.plan import Plan, Topology
@@ -35,12 +32,6 @@ class Bridge:
 
     def __init__(self, model: keras.Model, hardware: Hardware, topology: Topology) -> None:
         self._model, self._hardware = model, hardware
-        cards, visible = (
-            tf.config.list_physical_devices("GPU"),
-            tf.config.get_visible_devices("GPU"),
-        )
-        join = start_mesh if topology.ranks > 1 else None
-        jax_devices.start_beside_tensorflow(hardware, list(map(cards.index, visible)), join)
         self.mesh = Mesh.of(topology.devices, topology.ranks > 1, with_64_bits)
         self._state: State = (ShardedApart if topology.strategy == "sharded" else Copied)(self.mesh)
         # Once a step prepares its batches on the host, the call's data stays there.

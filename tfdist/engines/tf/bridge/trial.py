@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist.cluster.joining import start_mesh
 from tfdist.errors import Finding, act_on
 from tfdist.hardware.description import Hardware
 from tfdist.planning.plan import Topology
@@ -21,6 +22,11 @@ _TESTED = '"tensorflow==2.22.*" "jax==0.10.*"'
 
 def open_bridge(model: keras.Model, hardware: Hardware, topology: Topology) -> Bridge:
     """Raises `CheckError` if these versions of TensorFlow and JAX do not work together."""
+    from tfdist.hardware import jax_devices
+
+    cards, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
+    join = start_mesh if topology.ranks > 1 else None
+    jax_devices.start_beside_tensorflow(hardware, list(map(cards.index, visible)), join)
     act_on(check_bridge(hardware))
     from tfdist.engines.tf.bridge.steps import Bridge
 
@@ -28,7 +34,7 @@ def open_bridge(model: keras.Model, hardware: Hardware, topology: Topology) -> B
 
 
 def check_bridge(hardware: Hardware) -> list[Finding]:
-    """Lower a small function that uses each of those interfaces. It starts no device of JAX's."""
+    """Lower a small function that uses each of those interfaces. This starts JAX."""
     failure = None if hardware.backend != "tensorflow" or hardware.mesh_obstacle else _failure()
     if failure is None:
         return []
