@@ -6,6 +6,7 @@ seed: 0
 strategy: auto
 cpu_devices: null   # 2 rehearses a run on two devices, on any machine.
 bootstrap: null     # 200 adds an interval to each score.
+times: []           # [365, 1825] adds AUC, calibration and decision curves at these times.
 
 data:
   path: lifelines:gbsg2   # 686 breast cancer patients, from lifelines; or your own file.
@@ -17,6 +18,7 @@ data:
   causes: []              # Competing causes that have names: [relapse, death=dead+died]
   na: []                  # Codes for a missing feature: [999, Unknown, stage=9]
   id: null                # A column of subjects; a subject's rows stay together.
+  subgroups: null         # A column to break the scores at `times` down by.
   drop: []                # Columns to leave out.
   split: null             # A column of train, val and test; null splits by the seed.
   categorical: []         # Columns of numbers to read as categories.

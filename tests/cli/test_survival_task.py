@@ -135,6 +135,7 @@ def test_a_table_with_names_dates_and_hostile_text_goes_through(patients, succee
         who=["=1+1", "007", "NA", "-5", "a;@b", *(f"p{n // 2}" for n in range(395))],
         age=lambda f: f.age.where(f.index % 9 > 0, 999),
         copy=lambda f: f.duration,
+        arm=lambda f: f.arm.replace("drug", "<i>$x^$"),
     )
     table.rename(columns={"who": "+who", "copy": "<b>"}).to_excel(tmp_path / "t.xlsx", index=False)
     book = openpyxl.load_workbook(tmp_path / "t.xlsx")
@@ -142,6 +143,7 @@ def test_a_table_with_names_dates_and_hostile_text_goes_through(patients, succee
         cell.data_type = "s"
     book.save(tmp_path / "t.xlsx")
     flags = "--start=seen --end=left --censored=fine --id=+who --drop=duration --drop=marker"
+    flags += " --times=20 --subgroups=arm"
     data, out = ("--data", tmp_path / "t.xlsx"), tmp_path / "run"
     more = (
         f"--causes={cause},=death",
@@ -156,7 +158,13 @@ def test_a_table_with_names_dates_and_hostile_text_goes_through(patients, succee
 
     page, metrics = (out / "report.html").read_text(), saved(out, "metrics.json")
     assert "<script>" not in page and "&lt;b&gt;&quot; may give the outcome away" in page
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 5
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 13 and "<i>" not in page
+    at = metrics["horizons"]
+    assert [each["subgroup"] for each in at[::2]] == ["(all)", "<i>$x^$", "placebo"]
+    assert at[0]["rows"] == metrics["rows"]["test"] == at[2]["rows"] + at[4]["rows"]
+    for entry in (at[0], at[5], metrics["cox"]["horizons"][1]):
+        assert f"<td>{entry['brier']:.3f} <small>({entry['intervals']['brier'][0]:.3f} to" in page
+    assert f"cause {cause}: AUC {at[0]['auc']:.3f}" in printed
     for scores in (metrics, metrics["cox"]):
         low, high = scores["intervals"]["integrated_brier"]
         assert f"{scores['c_td'][1]:.3f}" in page and f"({low:.3f} to {high:.3f})" in page
@@ -172,6 +180,19 @@ def test_a_table_with_names_dates_and_hostile_text_goes_through(patients, succee
         found[f"incidence_{cause}_at_9"].astype(float), expected.loc[9], atol=1e-6
     )
     assert list(found)[:4] == ["row", "'+who", "median_time", "risk"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--times=9000", "followed only to"),
+        ("--times=1y", "must list numbers"),
+        ("--times=0", "above 0"),
+        ("--subgroups=horTh", "Pass --times too"),
+    ],
+)
+def test_wrong_horizons_are_refused_before_training(fails, tmp_path, flag, message):
+    assert message in fails("fit", "--config", DEEPHIT, flag, "--out", tmp_path)
 
 
 def test_the_cox_baseline_is_lifelines_own_model(run, patients):

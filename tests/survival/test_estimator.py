@@ -71,6 +71,50 @@ def test_scores_come_by_cause_with_intervals_on_request(fitted):
     assert scores.loc[("integrated_brier", "any"), "high"] < 0.2
 
 
+def test_scores_at_horizons_are_those_of_each_subgroups_own_rows(fitted):
+    site = np.where(TEST.Days < 5, "early", np.resize(["A", "a.", "A", None], len(TEST)))
+    scores = fitted.evaluate(
+        TEST.assign(site=site), 3, times=[30, 10], subgroups="Site"
+    ).sort_index()
+    assert list(scores.index.unique("subgroup")) == ["(all)", "(missing)", "A", "early"]
+    assert scores.loc["early"].value.isna().all()  # nobody is followed to time 10
+    alone = fitted.evaluate(TEST[np.isin(site, ["A", "a."])], times=30).sort_index()
+    np.testing.assert_allclose(scores.loc["A", 30].value, alone.value, atol=1e-5)
+    whole = scores.loc["(all)", 30, "relapse"]
+    assert whole.value["auc"] > 0.7 and whole.value.between(whole.low, whole.high).all()
+    assert whole.value[["observed_over_expected", "calibration_slope"]].between(0.75, 1.3).all()
+    curve = fitted.calibration_curve(TEST, 30, "relapse")
+    assert np.abs(curve.observed - curve.predicted).mean() < 0.06
+    decisions = fitted.decision_curve(TEST, 30, "relapse", [0.3])
+    assert decisions.net_benefit > max(decisions.treat_all, 0)
+    with pytest.raises(InputError, match="in the unit of the durations"):
+        fitted.evaluate(TEST[TEST.Days < 20], times=30)
+    with pytest.raises(InputError, match="subgroups= takes at most 20"):
+        fitted.evaluate(TEST, times=30, subgroups="age")
+
+
+def test_explanations_equal_changing_the_tables_own_column(fitted):
+    importance = fitted.permutation_importance(TEST, repeats=1).importance
+    by_brier = importance.xs("integrated_brier", level="score")
+    assert by_brier.is_monotonic_decreasing and by_brier.index[2] == ("marker", "any")
+    assert (
+        importance["age", "uno", "relapse"] > 0.1 > 4 * abs(importance["marker", "uno", "relapse"])
+    )
+    order = np.random.default_rng(fitted.seed).permutation(len(TEST))
+    shuffled = TEST.assign(arm=TEST.arm.to_numpy()[order])
+    change = fitted.evaluate(shuffled).value - fitted.evaluate(TEST).value
+    for key, sign in {("integrated_brier", "any"): 1, ("uno", "death"): -1}.items():
+        assert importance["arm", *key] == pytest.approx(sign * change[key], abs=1e-6)
+
+    for column in ("arm", "marker"):
+        dependence = fitted.partial_dependence(TEST, column.upper(), 30)
+        changed = TEST.assign(**{column: dependence.index[1]})
+        expected = fitted.predict_cumulative_incidence(changed, 30, "death").mean(axis=None)
+        assert dependence["death"].iloc[1] == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(InputError, match=r'no feature "ages". Did you mean "age"'):
+        fitted.partial_dependence(TEST, "ages", 30)
+
+
 def test_a_subjects_rows_are_held_out_together():
     frame = TRAIN[:100].rename_axis("who").reset_index().sample(300, replace=True, random_state=0)
     roles = Roles("Days", "status", id="who", causes=["death", "relapse"])

@@ -10,6 +10,7 @@ from scipy import stats
 from tfdist.errors import InputError
 from tfdist.survival import (
     Curves,
+    Horizon,
     bootstrap_interval,
     brier_score,
     calibration,
@@ -17,11 +18,14 @@ from tfdist.survival import (
     harrell_concordance,
     uno_concordance,
 )
+from tfdist.survival._horizon_scores import SCORES
 from tfdist.survival._scores import all_intervals, all_scores
 
 # From benchmarks/survival/references.py.
 OUTSIDE = json.loads(Path(__file__).with_name("outside_scores.json").read_text())
 DURATIONS, EVENTS = np.array(OUTSIDE["duration"]), np.array(OUTSIDE["event"])
+# From benchmarks/survival/references.R.
+FROM_R = json.loads(Path(__file__).with_name("outside_horizons.json").read_text())
 CURVES = Curves(np.array(OUTSIDE["edges"]), np.array(OUTSIDE["cumulative"]))
 
 
@@ -41,6 +45,34 @@ def test_scores_of_one_cause_equal_those_of_hazardous(cause):
     options = {"cause": cause, "convention": "scikit-survival"}
     brier = brier_score(DURATIONS, EVENTS, own.survival, [5, 20], **options)
     assert brier == pytest.approx(OUTSIDE["brier_at_5_and_20"][cause - 1], abs=1e-12)
+
+
+@pytest.mark.parametrize("cause", [1, 2])
+def test_everything_at_a_horizon_equals_rs_with_tied_times_and_predictions(cause):
+    predicted = (np.floor(CURVES.cumulative[2, cause - 1] * 50) + 1) / 53
+    expected = FROM_R["causes"][cause - 1]
+    horizon = Horizon(DURATIONS // 3 + 1, EVENTS, predicted, 6, cause=cause)
+    curve = horizon.calibration_curve(subjects=np.arange(90) // 2)
+    decisions = horizon.decision_curve([0.1, 0.3])
+    found = {name: getattr(horizon, name) for name in SCORES}
+    found |= {name: getattr(curve, name)[::7] for name in ("observed", "low", "high")}
+    found |= {name: getattr(decisions, name) for name in ("net_benefit", "treat_all")}
+    assert found.keys() == expected.keys()
+    for name, value in found.items():
+        np.testing.assert_allclose(value, expected[name], atol=1e-7, rtol=0, err_msg=name)
+
+
+def test_a_horizon_that_the_rows_cannot_judge_is_nan_or_refused():
+    durations, risk = np.arange(1, 41), np.linspace(0.9, 0.1, 40)
+    no_case = Horizon(durations, durations > 30, risk, 20)
+    assert np.isnan([no_case.auc, no_case.calibration_slope]).all()
+    perfect = Horizon(durations, np.ones(40), risk, 20)
+    assert perfect.auc == 1 and np.isnan(perfect.calibration_slope)
+    with pytest.raises(InputError, match="20 cases and 20 controls"):
+        perfect.calibration_curve()
+    assert np.isnan(Horizon(durations, np.ones(40), np.full(40, 0.3), 20).calibration_slope)
+    with pytest.raises(InputError, match="followed only to 40"):
+        Horizon(durations, np.ones(40), risk, 40)
 
 
 def test_with_no_censoring_unos_competing_concordance_is_harrells_through_every_tie():

@@ -60,6 +60,7 @@ class TableData:
     na: list[Name | float] = field(default_factory=list)
     split: Name | None = None
     id: Name | None = None
+    subgroups: Name | None = None
     drop: list[Name] = field(default_factory=list)
     categorical: list[Name] = field(default_factory=list)
     decimal: Literal[".", ","] | None = None
@@ -124,6 +125,7 @@ class SurvivalConfig(Config):
     loss: Loss = Loss()
     optimizer: Optimizer = Optimizer()
     training: SurvivalTraining = SurvivalTraining()
+    times: list[Positive] = field(default_factory=list)
     bootstrap: (
         Annotated[int, Rule(lambda n: 2 <= n <= 10_000, "a whole number from 2 to 10000")] | None
     ) = None

@@ -22,16 +22,27 @@ CONFIG_HELP = "A YAML file, or a bundled one by name, such as deephit. Flags ove
 NA_HELP = "Codes for a missing feature, in any column or in one: 999,Unknown,stage=9"
 
 
-def define_list(name: str, default: None, text: str, flag_values: flags.FlagValues) -> None:
+def define_list(
+    name: str, default: None, text: str, flag_values: flags.FlagValues, kind: type = str
+) -> None:
     """Given twice, it lists both values: absl's own list would keep only the last."""
 
     class Growing(flags.Flag):
         def _parse(self, argument: Any) -> Any:
             parts: list[Any] = [self.value or (), self.parser.parse(argument)]
-            return [value for part in parts for value in part]
+            try:
+                return [kind(value) for part in parts for value in part]
+            except ValueError:
+                raise flags.IllegalFlagValueError(
+                    f'--{name} is "{argument}". It must list numbers, such as 365,1825'
+                ) from None
 
     flag = Growing(flags.ListParser(), flags.CsvListSerializer(","), name, default, text)
     flags.DEFINE_flag(flag, flag_values)
+
+
+def define_numbers(name: str, default: None, text: str, flag_values: flags.FlagValues) -> None:
+    define_list(name, default, text, flag_values, float)
 
 
 # Flag: (absl definition, the config key that it overrides, help).
@@ -77,6 +88,8 @@ OVERRIDES: dict[str, tuple[Any, str, str]] = {
         "bootstrap",
         "Resamples, for an interval round each score.",
     ),
+    "times": (define_numbers, "times", "Horizons at which to score each cause: 365,1825"),
+    "subgroups": (flags.DEFINE_string, "data.subgroups", "Column to break those scores down by."),
     "epochs": (flags.DEFINE_integer, "training.epochs", "The most epochs to train for."),
     "seed": (flags.DEFINE_integer, "seed", "Fixes the split, the first weights and the shuffle."),
     "strategy": (flags.DEFINE_string, "strategy", "As in tfdist.fit: auto, single, mirrored, ..."),
@@ -150,6 +163,13 @@ def describe(result: dict[str, Any]) -> str:
             f"Test {title}: {_figures(result[name])}"
             + (f" (Cox regression: {_figures(cox[name])})" if cox else "")
             for name, title in titles.items()
+        ]
+        scores += [
+            f"At time {at['time']:g}, cause {at['cause']}: AUC {_figures(at['auc'])}, Brier score "
+            f"{_figures(at['brier'])}, observed/expected {_figures(at['observed_over_expected'])}, "
+            f"calibration slope {_figures(at['calibration_slope'])}"
+            for at in result.get("horizons", ())
+            if at["subgroup"] == result["horizons"][0]["subgroup"]  # all rows come first
         ]
     else:
         scores = [

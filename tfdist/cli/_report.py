@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
 
 from tfdist import Plan, run_folder, survival
+from tfdist.cli import _figures
 from tfdist.cli._config import SurvivalConfig
+from tfdist.errors import InputError
+from tfdist.survival._explanation import permutation_importance
 from tfdist.survival._fitted import Fitted
-from tfdist.survival._scores import calibration_of
+from tfdist.survival._horizon_scores import ALL_ROWS
 from tfdist.tables.cohort import Cohort
 
+# An explanation predicts its rows again for every column and shuffle.
+_EXPLAINED_ROWS, _EXPLAINED_COLUMNS, _SHUFFLES = 1000, 100, 3
 # Each score's title, and whether more of it is better.
 _SCORES = {
     "c_td": ("Time-dependent concordance", True),
@@ -33,7 +33,12 @@ _COMPETING = (
     " Harrell's and Uno's concordance allow for competing causes, as Wolbers and others define it. "
     "The time-dependent one is the DeepHit paper's, which counts other causes as censored."
 )
-_THIRDS = ("lowest third", "middle third", "highest third")
+_AT_HORIZONS = {
+    "auc": "AUC",
+    "brier": "Brier score",
+    "observed_over_expected": "Observed / expected",
+    "calibration_slope": "Calibration slope",
+}
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2530; background: #fff; max-width: 62rem;
@@ -45,6 +50,7 @@ small, figcaption, .note { color: #55606c; font-size: .88rem }
 .warnings { background: #fff6df; border-left: 4px solid #d99a00; padding: .6rem 1rem .6rem 2rem }
 .figures { display: grid; gap: 1.5rem;
   grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)) }
+.wide { overflow-x: auto; margin-bottom: 1rem }
 figure { margin: 0 } img { width: 100% }
 """
 
@@ -89,7 +95,9 @@ other scores are errors, and 0 at best.{competing}{intervals}
 Cox regression saw the same training rows and inputs.
 The test rows hold {np.count_nonzero(test.events):,} events; with few, small differences
 mean little.</p>
-<h2>Pictures</h2><div class="figures">{"".join(_figures(fitted, test, curves))}</div>
+<h2>Pictures</h2><div class="figures">{"".join(_figures.overview(fitted, test, curves))}</div>
+{_horizons(config, test, curves, metrics) if config.times else ""}
+<h2>What the predictions rest on</h2>{_explanation(config, fitted, test)}
 <h2>The run</h2><table>{run}</table>
 </body></html>
 """
@@ -108,69 +116,65 @@ def _score_rows(metrics: dict[str, Any]) -> Iterator[str]:
             for scores, value in zip((metrics, metrics["cox"]), rounded, strict=True):
                 text = "undefined" if value is None else f"{value:.3f}"
                 text = f"<b>{text}</b>" if best is not None and value == best else text
-                if interval := _pick(scores and scores.get("intervals"), name, index):
-                    text += f" <small>({interval[0]:.3f} to {interval[1]:.3f})</small>"
+                text += _brackets(_pick(scores and scores.get("intervals"), name, index))
                 cells.append(f"<td>{text}</td>")
             yield f"<tr><td>{title}</td><td>{escape(str(cause))}</td>{''.join(cells)}</tr>\n"
 
 
+def _horizons(
+    config: SurvivalConfig, test: Cohort, curves: survival.Curves, metrics: dict[str, Any]
+) -> str:
+    models = {"DeepHit": metrics, **({"Cox": metrics["cox"]} if metrics["cox"] else {})}
+    whole: list[str] = []
+    by_subgroup: list[str] = []
+    for entries in zip(*(scores["horizons"] for scores in models.values()), strict=True):
+        for model, entry in zip(models, entries, strict=True):
+            labels = [f"{entry['time']:g}", entry["cause"], entry["rows"], entry["cases"], model]
+            is_whole = entry["subgroup"] == ALL_ROWS
+            labels = labels if is_whole else [entry["subgroup"], *labels]
+            cells = [escape(str(label)) for label in labels]
+            for name in _AT_HORIZONS:
+                value = "undefined" if entry[name] is None else f"{entry[name]:.3f}"
+                cells.append(value + _brackets(entry.get("intervals", {}).get(name)))
+            (whole if is_whole else by_subgroup).append("</td><td>".join(cells))
+
+    def table(rows: list[str], *first: str) -> str:
+        titles = *first, "Time", "Cause", "Rows", "Cases", "Model", *_AT_HORIZONS.values()
+        head = "".join(f"<th>{escape(title)}</th>" for title in titles)
+        body = "".join(f"<tr><td>{row}</td></tr>\n" for row in rows)
+        return f'<div class="wide"><table><tr>{head}</tr>\n{body}</table></div>'
+
+    column = config.data.subgroups
+    return f"""<h2>At the chosen times</h2>{table(whole)}
+<p class="note">An AUC is 0.5 by chance and 1 at best, and a Brier score 0 at best. The other two
+should be 1: observed over expected is higher if the predictions are too low, and the slope is lower
+if they are too extreme.</p>
+<div class="figures">{"".join(_figures.at_horizons(test, curves, sorted(set(config.times))))}</div>
+{f"<h2>By {escape(column)}</h2>{table(by_subgroup, column)}" if column else ""}"""
+
+
+def _explanation(config: SurvivalConfig, fitted: Fitted, test: Cohort) -> str:
+    if len(fitted.features) > _EXPLAINED_COLUMNS:
+        return (
+            f'<p class="note">This is left out above {_EXPLAINED_COLUMNS} features. In Python, use '
+            "DeepHitEstimator.load and its permutation_importance.</p>"
+        )
+    # Evenly through the order of outcomes, so that the sample has the events in proportion.
+    step = -(-len(test) // _EXPLAINED_ROWS)
+    rows = test[np.lexsort((test.durations, -test.events))[::step]]
+    time = max(config.times, default=float(np.median(test.durations)))
+    with warnings.catch_warnings(action="ignore"):  # scoring the test rows has given them
+        try:
+            importance = permutation_importance(fitted, rows, _SHUFFLES, config.seed)
+            pictures = "".join(_figures.explanations(fitted, rows, importance, time))
+        except InputError as error:
+            return f'<p class="note">The test rows cannot show this. {escape(str(error))}</p>'
+    return f'<p class="note">On {len(rows):,} test rows.</p><div class="figures">{pictures}</div>'
+
+
+def _brackets(interval: list[float] | None) -> str:
+    return f" <small>({interval[0]:.3f} to {interval[1]:.3f})</small>" if interval else ""
+
+
 def _pick(scores: dict[str, Any] | None, name: str, index: int | None) -> Any:
     return scores and (scores[name] if index is None else scores[name][index])
-
-
-def _figures(fitted: Fitted, test: Cohort, curves: survival.Curves) -> Iterator[str]:
-    causes = dict(enumerate(fitted.coding.causes, start=1))
-    times, predicted, observed, labels = _by_risk(test, curves, None)
-    yield _figure(
-        partial(survival.plot_survival, times, 1 - predicted, labels, observed=1 - observed),
-        "Survival of the test rows, in thirds by predicted risk. Solid: their mean prediction. "
-        "Dashed: Kaplan-Meier.",
-    )
-    for number, cause in causes.items() if len(causes) > 1 else ():
-        times, predicted, observed, labels = _by_risk(test, curves, number)
-        yield _figure(
-            partial(
-                survival.plot_incidence, times, predicted, labels, cause=cause, observed=observed
-            ),
-            f'Incidence of cause "{cause}", in thirds by its predicted risk. Solid: their mean '
-            "prediction. Dashed: Aalen-Johansen.",
-        )
-    judged = test.durations, test.events, curves
-    calibrations = {cause: calibration_of(*judged, number) for number, cause in causes.items()}
-    yield _figure(
-        partial(survival.plot_calibration, calibrations),
-        "Calibration at the median test duration. A point is a group of rows with like "
-        "predictions; on the dotted line, they came true.",
-    )
-    yield _figure(
-        partial(survival.plot_history, fitted.history), "The networks' mean loss in each epoch."
-    )
-
-
-def _by_risk(
-    test: Cohort, curves: survival.Curves, cause: int | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
-    """Times, and each third's predicted and observed incidence and its label."""
-    own, times = curves.of_cause(cause), curves.steps(4)
-    thirds = zip(_THIRDS, np.array_split(np.argsort(own.risk()), 3), strict=True)
-    groups = {label: rows for label, rows in thirds if rows.size}
-    predicted, observed = [], []
-    for rows in groups.values():
-        mean = survival.Curves(own.edges, own[rows].cumulative.mean(axis=2, keepdims=True))
-        predicted.append(mean.incidence(times)[0, 0])
-        seen = survival.aalen_johansen(test.durations[rows], test.events[rows], times, cause)
-        observed.append(np.where(times <= test.durations[rows].max(), seen, np.nan))
-    return times, np.array(predicted), np.array(observed), list(groups)
-
-
-def _figure(draw: Callable[..., Any], caption: str) -> str:
-    """As an image, in which nothing can run. Text stays text, and gets the browser's fonts."""
-    style: Any = {"svg.fonttype": "none", "svg.hashsalt": "tfdist", "text.usetex": False}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure, picture = Figure((5.6, 3.8), layout="constrained"), io.BytesIO()
-        draw(ax=figure.subplots())
-        figure.savefig(picture, format="svg", metadata={"Date": None})
-    source = f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
-    text = escape(caption)
-    return f'<figure><img src="{source}" alt="{text}"><figcaption>{text}</figcaption></figure>\n'

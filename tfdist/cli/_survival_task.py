@@ -34,6 +34,7 @@ def train(config: SurvivalConfig, checkpoints: Path) -> _training.Trained:
         training, validation, test = (cohort[parts == part] for part in PARTS)
         if np.ptp(test.durations) == 0:
             raise InputError(f"Every {TEST} row has the same duration, so no score is defined.")
+        _check_times(config, training, test)
         rows = {part: int((parts == part).sum()) for part in PARTS}
         print(
             f"Data: {config.data.path}; {cohort.reading}; features: {cohort.features.shape[1]}; "
@@ -93,6 +94,17 @@ def untrained(config: SurvivalConfig, backend: str | None) -> tuple[Any, Any, in
     return model, Batch(seen.x, seen.targets(grid)), len(seen.x)
 
 
+def _check_times(config: SurvivalConfig, training: Cohort, test: Cohort) -> None:
+    if config.data.subgroups and not config.times:
+        raise InputError("--subgroups breaks down the scores at --times. Pass --times too.")
+    end = min(training.durations.max(), test.durations.max())
+    if late := [time for time in config.times if time >= end]:
+        raise InputError(
+            f"--times has {late[0]:g}, but the training or the test rows are followed only to "
+            f"{end:g}. Pass times below that, in the unit of the durations."
+        )
+
+
 def _chosen(config: SurvivalConfig) -> dict[str, Any]:
     sections = config.model, config.loss, config.optimizer, config.training
     return {name: value for section in sections for name, value in vars(section).items()}
@@ -125,7 +137,7 @@ def _score(config: SurvivalConfig, test: Cohort, curves: Curves) -> dict[str, An
     def by_name(values: Any) -> dict[str, Any]:
         named: dict[str, Any] = {}
         for (name, cause), value in zip(scores, values, strict=True):
-            value = None if math.isnan(np.sum(value)) else np.asarray(value).tolist()
+            value = _or_none(value)
             named[name] = value if cause is None else [*named.get(name, ()), value]
         return named
 
@@ -135,7 +147,34 @@ def _score(config: SurvivalConfig, test: Cohort, curves: Curves) -> dict[str, An
     if config.bootstrap:
         intervals = all_intervals(*judged, test.subjects, config.bootstrap, config.seed)
         result["intervals"] = by_name(intervals)
+    if config.times:
+        result["horizons"] = list(_score_horizons(config, test, curves))
     return result
+
+
+def _score_horizons(
+    config: SurvivalConfig, test: Cohort, curves: Curves
+) -> Iterator[dict[str, Any]]:
+    """An entry for each subgroup, time and cause."""
+    from tfdist.survival._horizon_scores import horizon_scores
+
+    times = sorted(set(map(float, config.times)))
+    table = horizon_scores(test, curves, times, config.bootstrap or 0, config.seed).reset_index()
+    labels = ["subgroup", "time", "cause", "rows", "cases"]
+    for _, scores in table.groupby(labels, sort=False):
+        records = scores.to_dict("records")
+        entry = {label: records[0][label] for label in labels}
+        entry |= {each["score"]: _or_none(each["value"]) for each in records}
+        if config.bootstrap:
+            entry["intervals"] = {
+                each["score"]: _or_none([each["low"], each["high"]]) for each in records
+            }
+        yield entry
+
+
+def _or_none(value: Any) -> Any:
+    """A number or an interval as JSON, which has no NaN."""
+    return None if math.isnan(np.sum(value)) else np.asarray(value).tolist()
 
 
 @contextlib.contextmanager

@@ -12,9 +12,17 @@ from tfdist.survival._curves import Curves
 from tfdist.survival._deephit import DeepHit
 from tfdist.survival._ensemble import DeepHitEnsemble
 from tfdist.survival._grid import TimeGrid
+from tfdist.survival._horizon import CalibrationCurve, DecisionCurve, Horizon
 from tfdist.survival._loss import DeepHitLoss
 from tfdist.survival._observed import aalen_johansen
-from tfdist.survival._plots import plot_calibration, plot_history, plot_incidence, plot_survival
+from tfdist.survival._plots import (
+    plot_calibration,
+    plot_calibration_curve,
+    plot_decision_curve,
+    plot_history,
+    plot_incidence,
+    plot_survival,
+)
 
 if TYPE_CHECKING:
     from tfdist.survival._estimator import DeepHitEstimator as DeepHitEstimator
@@ -22,10 +30,13 @@ if TYPE_CHECKING:
 # Without the estimator, so that `import *` too works with no pandas.
 __all__ = [
     "Calibration",
+    "CalibrationCurve",
     "Curves",
+    "DecisionCurve",
     "DeepHit",
     "DeepHitEnsemble",
     "DeepHitLoss",
+    "Horizon",
     "TimeGrid",
     "ValidationConcordance",
     "aalen_johansen",
@@ -37,6 +48,8 @@ __all__ = [
     "harrell_concordance",
     "integrated_brier_score",
     "plot_calibration",
+    "plot_calibration_curve",
+    "plot_decision_curve",
     "plot_history",
     "plot_incidence",
     "plot_survival",

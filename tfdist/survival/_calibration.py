@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from tfdist.errors import InputError
 from tfdist.survival._bootstrap import bootstrap_interval
 from tfdist.survival._observed import aalen_johansen
-from tfdist.survival._outcomes import one_number_a_row, scorable_outcomes
+from tfdist.survival._outcomes import probabilities, scorable_outcomes
 
 MAX_GROUPS, ROWS_A_GROUP = 10, 30
 
@@ -46,9 +46,7 @@ def calibration(
     30 rows. A group is observed by Kaplan-Meier, or for one `cause` by Aalen-Johansen.
     """
     duration, event = scorable_outcomes(durations, events)
-    predicted = one_number_a_row("incidence", incidence, len(event))
-    if not (np.abs(predicted - 0.5) <= 0.5 + 1e-6).all():
-        raise InputError("incidence must hold probabilities, from 0 to 1.")
+    predicted = probabilities("incidence", incidence, len(event))
     if not 0 <= time <= duration.max():
         raise InputError(
             f"time is {time}, but these rows are followed from 0 to {duration.max():g}."

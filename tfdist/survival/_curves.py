@@ -76,6 +76,13 @@ class Curves:
         return np.union1d(np.linspace(edges[:-1], edges[1:], per_bin, endpoint=False), edges)
 
 
+def as_time(time: ArrayLike) -> float:
+    at = as_times(time)
+    if at.size != 1:
+        raise InputError(f"time is {time!r}. Pass one time.")
+    return at.item()
+
+
 def as_times(times: ArrayLike) -> np.ndarray:
     try:
         at = np.atleast_1d(getattr(times, "to_timedelta64", lambda: times)())

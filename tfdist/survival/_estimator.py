@@ -16,11 +16,12 @@ from numpy.typing import ArrayLike
 import tfdist
 from tfdist import run_folder
 from tfdist.errors import InputError, did_you_mean, warn
-from tfdist.survival import _plots, _scores
+from tfdist.survival import _explanation, _horizon_scores, _plots, _scores
 from tfdist.survival._calibration import Calibration
-from tfdist.survival._curves import Curves, as_times
+from tfdist.survival._curves import Curves, as_time, as_times
 from tfdist.survival._fitted import Fitted
 from tfdist.survival._grid import TimeGrid
+from tfdist.survival._horizon import CalibrationCurve, DecisionCurve, Horizon
 from tfdist.survival._settings import Settings
 from tfdist.survival._training import train
 from tfdist.tables.cohort import Cohort, Roles, read_cohort, read_features, read_like
@@ -152,17 +153,42 @@ class DeepHitEstimator(Settings):
         """Antolini's concordance, averaged over the causes. `frame` holds the outcomes too."""
         return _scores.mean_concordance(*self._judged(frame))
 
-    def evaluate(self, frame: pd.DataFrame, bootstrap: int = 0) -> pd.DataFrame:
-        """Every score, by cause. So many `bootstrap` resamples add a 95% interval to each."""
-        cohort, causes = self._cohort(frame), ["any", *self.causes_]
-        judged = cohort.durations, cohort.events, self._fitted.curves(cohort.features)
+    def evaluate(
+        self,
+        frame: pd.DataFrame,
+        bootstrap: int = 0,
+        *,
+        times: ArrayLike | None = None,
+        subgroups: str | None = None,
+    ) -> pd.DataFrame:
+        """Every score, by cause. So many `bootstrap` resamples add a 95% interval to each.
+
+        With `times`, the scores are those at each of these horizons: AUC, Brier score, observed
+        over expected, and calibration slope. `subgroups` names a column to break them down by.
+        """
+        if subgroups is not None and times is None:
+            raise InputError("subgroups breaks down the scores at given times. Pass times too.")
+        cohort, causes = self._cohort(frame, subgroups), ["any", *self.causes_]
+        if bootstrap and cohort.roles.id is not None and cohort.ids is None:
+            warn(f'The frame has no column "{cohort.roles.id}", so each row is drawn alone.')
+        curves = self._fitted.curves(cohort.features)
+        if times is not None:
+            at, end = np.unique(self._times(times)), cohort.durations.max()
+            if not (at.size and at[0] > 0 and at[-1] < end):
+                raise InputError(
+                    f"times is {times!r}, and these rows are followed to {end:g}. Pass times above "
+                    "0 and below that, in the unit of the durations."
+                )
+            table = _horizon_scores.horizon_scores(
+                cohort, curves, at.tolist(), bootstrap, self.seed
+            )
+            return table.droplevel("subgroup") if subgroups is None else table
+        judged = cohort.durations, cohort.events, curves
         scores = _scores.all_scores(*judged)
         keys = [(name, causes[cause or 0]) for name, cause in scores]
         index = pd.MultiIndex.from_tuples(keys, names=["score", "cause"])
         table = pd.DataFrame({"value": list(scores.values())}, index)
         if bootstrap:
-            if cohort.roles.id is not None and cohort.ids is None:
-                warn(f'The frame has no column "{cohort.roles.id}", so each row is drawn alone.')
             intervals = _scores.all_intervals(*judged, cohort.subjects, bootstrap, self.seed)
             table[["low", "high"]] = intervals
         return table
@@ -173,6 +199,34 @@ class DeepHitEstimator(Settings):
         """For each cause. `time` is by default the median duration in `frame`."""
         judged, causes = self._judged(frame), enumerate(self.causes_, start=1)
         return {cause: _scores.calibration_of(*judged, number, time) for number, cause in causes}
+
+    def calibration_curve(
+        self, frame: pd.DataFrame, time: float, cause: Cause | None = None
+    ) -> CalibrationCurve:
+        """Observed against predicted P(`cause` by `time`), smoothed, with a 95% band."""
+        cohort = self._cohort(frame)
+        return self._horizon(cohort, time, cause).calibration_curve(cohort.subjects)
+
+    def decision_curve(
+        self,
+        frame: pd.DataFrame,
+        time: float,
+        cause: Cause | None = None,
+        thresholds: ArrayLike | None = None,
+    ) -> DecisionCurve:
+        """The net benefit of treating those whose P(`cause` by `time`) reaches each threshold."""
+        return self._horizon(self._cohort(frame), time, cause).decision_curve(thresholds)
+
+    def permutation_importance(self, frame: pd.DataFrame, repeats: int = 5) -> pd.DataFrame:
+        """How much the integrated Brier score rises, and Uno's concordance falls, when each
+        column is shuffled. `frame` should hold rows that training has not seen, with outcomes."""
+        cohort = self._cohort(frame)
+        return _explanation.permutation_importance(self._fitted, cohort, repeats, self.seed)
+
+    def partial_dependence(self, frame: pd.DataFrame, column: str, time: float) -> pd.DataFrame:
+        """The mean P(each cause by `time`), were `column` to hold each value in every row."""
+        at = as_time(self._times(time))
+        return _explanation.partial_dependence(self._fitted, self._features(frame), column, at)
 
     def plot_survival(self, frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
         curves = self.predict_survival_function(frame)
@@ -188,6 +242,17 @@ class DeepHitEstimator(Settings):
         self, frame: pd.DataFrame, time: float | None = None, ax: Axes | None = None
     ) -> Axes:
         return _plots.plot_calibration(self.calibration(frame, time), ax=ax)
+
+    def plot_importance(
+        self, frame: pd.DataFrame, repeats: int = 5, ax: Axes | None = None
+    ) -> Axes:
+        return _plots.plot_importance(self.permutation_importance(frame, repeats), ax=ax)
+
+    def plot_partial_dependence(
+        self, frame: pd.DataFrame, column: str, time: float, ax: Axes | None = None
+    ) -> Axes:
+        dependence = self.partial_dependence(frame, column, time)
+        return _plots.plot_dependence(dependence, as_time(time), ax=ax)
 
     def plot_history(self, ax: Axes | None = None) -> Axes:
         return _plots.plot_history(self.history_, ax=ax)
@@ -234,16 +299,22 @@ class DeepHitEstimator(Settings):
             raise _NotFitted("This estimator is not trained. Call fit, or DeepHitEstimator.load.")
         return self._state
 
-    def _curves(self, frame: pd.DataFrame) -> Curves:
+    def _features(self, frame: pd.DataFrame) -> pd.DataFrame:
         fitted = self._fitted
         usual, na = fitted.roles.usual_decimal, fitted.roles.na
-        return fitted.curves(
-            read_features(from_frame(frame), fitted.holds_numbers, None, usual, na)
-        )
+        return read_features(from_frame(frame), fitted.holds_numbers, None, usual, na)
 
-    def _cohort(self, frame: pd.DataFrame) -> Cohort:
+    def _curves(self, frame: pd.DataFrame) -> Curves:
+        return self._fitted.curves(self._features(frame))
+
+    def _cohort(self, frame: pd.DataFrame, subgroups: str | None = None) -> Cohort:
         fitted = self._fitted
-        return read_like(from_frame(frame), fitted.roles, fitted.coding, fitted.holds_numbers)
+        roles = dataclasses.replace(fitted.roles, subgroups=subgroups)
+        return read_like(from_frame(frame), roles, fitted.coding, fitted.holds_numbers)
+
+    def _horizon(self, cohort: Cohort, time: float, cause: Cause | None) -> Horizon:
+        number, at = self._fitted.cause_number(cause), as_time(self._times(time))
+        return _horizon_scores.horizon_of(cohort, self._fitted.curves(cohort.features), number, at)
 
     def _judged(self, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, Curves]:
         cohort = self._cohort(frame)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import pandas as pd
 
 import tfdist
@@ -34,7 +35,9 @@ class Fitted:
 
     def curves(self, rows: pd.DataFrame, strategy: Any = "single") -> Curves:
         """By default on this process alone, so that one rank of a job can predict."""
-        x = encoding.encode(self.features, rows)
+        return self.curves_of(encoding.encode(self.features, rows), strategy)
+
+    def curves_of(self, x: np.ndarray, strategy: Any = "single") -> Curves:
         return self.grid.curves(tfdist.predict(self.model, x, _BATCH_SIZE, 0, strategy=strategy))
 
     @property

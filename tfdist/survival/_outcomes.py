@@ -43,6 +43,13 @@ def one_number_a_row(name: str, values: ArrayLike, rows: int) -> np.ndarray:
     return numbers
 
 
+def probabilities(name: str, values: ArrayLike, rows: int) -> np.ndarray:
+    numbers = one_number_a_row(name, values, rows)
+    if not (np.abs(numbers - 0.5) <= 0.5 + 1e-6).all():
+        raise InputError(f"{name} must hold probabilities, from 0 to 1.")
+    return numbers
+
+
 def require_choice(name: str, value: object, literal: Any) -> None:
     if value not in get_args(literal):
         choices = " or ".join(f'"{choice}"' for choice in get_args(literal))

@@ -10,13 +10,15 @@ from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
 from tfdist.survival._calibration import Calibration
+from tfdist.survival._horizon import CalibrationCurve, DecisionCurve
 from tfdist.survival._outcomes import needing_extra
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
 
 MAX_CURVES = 1000
-_MAX_LABELS = 12
+_MAX_LABELS, _MAX_BARS = 12, 15
 
 
 def plot_survival(
@@ -67,6 +69,61 @@ def plot_calibration(
     )
     if len(by_cause) > 1:
         _legend(ax, lines, list(map(_cause_name, by_cause)))
+    return ax
+
+
+def plot_calibration_curve(curve: CalibrationCurve, *, ax: Axes | None = None) -> Axes:
+    ax = _axes(ax)
+    (line,) = ax.plot(curve.predicted, curve.observed)
+    ax.fill_between(curve.predicted, curve.low, curve.high, color=line.get_color(), alpha=0.2, lw=0)
+    top = min(1.05 * max(curve.predicted.max(), curve.high.max()), 1)
+    ax.plot([0, top], [0, top], ":", color="grey", zorder=1)
+    ax.set(xlabel=f"Predicted probability by time {curve.time:g}", ylabel="Observed")
+    ax.set(xlim=(0, top), ylim=(0, top))
+    return ax
+
+
+def plot_decision_curve(curve: DecisionCurve, *, ax: Axes | None = None) -> Axes:
+    ax = _axes(ax)
+    lines = [
+        *ax.plot(curve.thresholds, curve.net_benefit),
+        *ax.plot(curve.thresholds, curve.treat_all, "--", color="grey"),
+        ax.axhline(0, color="grey", linestyle=":"),
+    ]
+    top = 1.1 * max(*curve.net_benefit, *curve.treat_all, 0.01)
+    ax.set(xlabel=f"Threshold probability by time {curve.time:g}", ylabel="Net benefit")
+    ax.set_ylim(-top / 4, top)
+    ax.margins(x=0)
+    _legend(ax, lines, ["treat by the model", "treat all", "treat none"])
+    return ax
+
+
+def plot_importance(importance: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """The columns that matter most in the estimator's `permutation_importance`."""
+    top = importance.xs("integrated_brier", level="score").iloc[:_MAX_BARS]
+    ax, places = _axes(ax), -np.arange(len(top))
+    ax.barh(places, top["importance"], xerr=top["std"].fillna(0))
+    ax.set_yticks(places, [name[:30] for name, _ in top.index], parse_math=False)
+    ax.set_xlabel("Rise in the integrated Brier score")
+    return ax
+
+
+def plot_dependence(dependence: pd.DataFrame, time: float, *, ax: Axes | None = None) -> Axes:
+    """The estimator's `partial_dependence`, with a line or a set of points for each cause."""
+    ax, values = _axes(ax), dependence.index
+    if values.dtype.kind == "f":
+        lines = ax.plot(values, dependence.to_numpy(), ".-")
+    else:
+        lines = ax.plot(dependence.to_numpy(), "o")
+        labels = [value[:20] or "(missing)" for value in values]
+        slant: dict[str, Any] = {"rotation": 90} if len("".join(labels)) > 40 else {}
+        ax.set_xticks(range(len(values)), labels, parse_math=False, **slant)
+        ax.margins(x=0.25)
+    ax.set_xlabel(str(values.name)[:60], parse_math=False)
+    ax.set_ylabel(f"Mean probability by time {time:g}")
+    ax.set_ylim(0, 1.1 * max(dependence.to_numpy().max(), 0.001))
+    if len(lines) > 1:
+        _legend(ax, lines, list(map(_cause_name, dependence.columns)))
     return ax
 
 

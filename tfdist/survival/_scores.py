@@ -13,7 +13,7 @@ from tfdist.survival._bootstrap import bootstrap_interval
 from tfdist.survival._brier import integrated_brier_score, integration_times
 from tfdist.survival._calibration import Calibration, calibration, calibration_interval
 from tfdist.survival._concordance import concordance_td, harrell_concordance, uno_concordance
-from tfdist.survival._curves import Curves, as_times
+from tfdist.survival._curves import Curves, as_time
 from tfdist.survival._outcomes import scorable_outcomes
 
 # Later than this share of the rows, so few are followed that Uno's weights swamp the score.
@@ -60,41 +60,45 @@ def _incidence_at(
     durations: np.ndarray, curves: Curves, cause: int, time: float | None
 ) -> tuple[np.ndarray, float]:
     """Each row's incidence, and its time: by default the median duration."""
-    at = as_times(np.median(durations) if time is None else time)
-    if at.size != 1:
-        raise InputError(f"time is {time!r}. A calibration is for one time.")
-    return curves.incidence(at)[:, cause - 1, 0], at.item()
+    at = as_time(np.median(durations) if time is None else time)
+    return curves.incidence(at)[:, cause - 1, 0], at
 
 
 def _harrell(durations: np.ndarray, events: np.ndarray, curves: Curves, cause: int) -> float:
     return harrell_concordance(durations, events, curves.of_cause(cause).risk(), cause=cause)
 
 
-def _uno(durations: np.ndarray, events: np.ndarray, curves: Curves, cause: int) -> float:
+def uno_of(durations: np.ndarray, events: np.ndarray, curves: Curves, cause: int) -> float:
     tau = float(np.quantile(durations, _UNO_QUANTILE))
     return uno_concordance(durations, events, curves.of_cause(cause).risk(), tau=tau, cause=cause)
+
+
+def brier_of(durations: np.ndarray, events: np.ndarray, curves: Curves) -> float:
+    any_cause, times = curves.of_cause(None).survival, integration_times(durations)
+    return integrated_brier_score(durations, events, any_cause, times)
+
+
+def or_nan(score: Callable[..., float], *arguments: Any) -> float:
+    try:
+        return score(*arguments)
+    except InputError:
+        return math.nan
 
 
 _CONCORDANCES: dict[str, Callable[..., float]] = {
     "c_td": concordance_of,
     "harrell": _harrell,
-    "uno": _uno,
+    "uno": uno_of,
 }
 
 
 def _brier_and_concordances(
     durations: np.ndarray, events: np.ndarray, curves: Curves
 ) -> dict[Key, float]:
-    any_cause, times = curves.of_cause(None).survival, integration_times(durations)
-    scores: dict[Key, float] = {
-        ("integrated_brier", None): integrated_brier_score(durations, events, any_cause, times)
-    }
+    scores: dict[Key, float] = {("integrated_brier", None): brier_of(durations, events, curves)}
     for name, score in _CONCORDANCES.items():
         for cause in range(1, curves.num_causes + 1):
-            try:
-                scores[name, cause] = score(durations, events, curves, cause)
-            except InputError:
-                scores[name, cause] = math.nan
+            scores[name, cause] = or_nan(score, durations, events, curves, cause)
     return scores
 
 

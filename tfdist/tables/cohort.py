@@ -10,6 +10,7 @@ import pandas as pd
 
 from tfdist.errors import InputError, warn
 from tfdist.tables.dates import ORDERS, time_between
+from tfdist.tables.encoding import in_one_spelling
 from tfdist.tables.events import EventCoding, learn_coding
 from tfdist.tables.missing import check_codes, without_codes
 from tfdist.tables.numbers import decimal_mark, holds_numbers, read_measurements
@@ -17,6 +18,8 @@ from tfdist.tables.screening import screen
 from tfdist.tables.split import looks_like_split
 from tfdist.tables.subjects import read_ids, refuse_start_stop, refuse_unnamed_subjects
 from tfdist.tables.table import Table, first_place
+
+MAX_SUBGROUPS = 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Roles:
     end: str | None = None
     split: str | None = None
     id: str | None = None
+    subgroups: str | None = None  # may be a feature too
     censored: Sequence[object] = ()
     causes: Sequence[object] = ()
     na: Sequence[str] = ()
@@ -61,11 +65,12 @@ class Cohort:
     coding: EventCoding
     roles: Roles
     ids: np.ndarray | None = None
+    subgroups: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray) -> Cohort:
         columns = self.durations[rows], self.events[rows], self.features.iloc[rows]
-        ids = None if self.ids is None else self.ids[rows]
-        return Cohort(*columns, self.coding, self.roles, ids)
+        labels = (None if each is None else each[rows] for each in (self.ids, self.subgroups))
+        return Cohort(*columns, self.coding, self.roles, *labels)
 
     @property
     def subjects(self) -> np.ndarray:
@@ -120,7 +125,7 @@ def read_cohort(table: Table, roles: Roles) -> Cohort:
         index=table.cells.index,
     )
     roles = replace(roles, usual_decimal=mark, usual_date_order=date_order)
-    cohort = Cohort(durations, events, features, coding, roles)
+    cohort = Cohort(durations, events, features, coding, roles, subgroups=_subgroups(table, roles))
     if "id" in own:
         cohort = _with_ids(cohort, table, own["id"], starts)
     else:
@@ -139,7 +144,8 @@ def read_like(
     columns = read_features(table, is_numeric, roles.decimal, roles.usual_decimal, roles.na)
     table = without_codes(table, roles.na, ())
     starts, durations, _ = _durations(table, own, roles, _mark(table, roles, own, []), None)
-    cohort = Cohort(durations, coding.read(table, own["event"]), columns, coding, roles)
+    events = coding.read(table, own["event"])
+    cohort = Cohort(durations, events, columns, coding, roles, subgroups=_subgroups(table, roles))
     return cohort if id_column is None else _with_ids(cohort, table, id_column, starts)
 
 
@@ -172,6 +178,21 @@ def read_features(
             f"{first_place(blank)}. If that is a note or a row of units, remove it."
         )
     return rows
+
+
+def _subgroups(table: Table, roles: Roles) -> np.ndarray | None:
+    if roles.subgroups is None:
+        return None
+    column = table.find(roles.subgroups, f"Check {table.option('subgroups')}.")
+    cells = in_one_spelling(
+        column, pd.Series(without_codes(table, roles.na, [column]).text(column))
+    )
+    if cells.nunique() > MAX_SUBGROUPS:
+        raise InputError(
+            f'Column "{column}" has {cells.nunique():,} values, and {table.option("subgroups")} '
+            f"takes at most {MAX_SUBGROUPS}. Add a column that groups them, such as bands of age."
+        )
+    return cells.astype(object).replace("", "(missing)").to_numpy()
 
 
 def _with_ids(cohort: Cohort, table: Table, column: str, starts: np.ndarray | None) -> Cohort:

@@ -139,7 +139,7 @@ class Categorical:
         return index[:, None] == np.arange(self.width)
 
 
-def _in_one_spelling(name: str, cells: pd.Series) -> pd.Series:
+def in_one_spelling(name: str, cells: pd.Series) -> pd.Series:
     """Give each category its commonest spelling."""
     counts = {cell: count for cell, count in cells.value_counts().items() if count}
     spellings = sorted(counts, key=lambda cell: (counts[cell], cell))
@@ -162,7 +162,7 @@ def learn_encoding(training_rows: pd.DataFrame) -> list[Feature]:
     for name in sorted(training_rows.columns, key=lambda name: (name.casefold(), name)):
         cells = training_rows[name]
         if cells.dtype == "category":
-            cells = _in_one_spelling(name, cells)
+            cells = in_one_spelling(name, cells)
         if cells.nunique(dropna=False) < 2:
             warn(f'Column "{name}" is the same in every training row, and is left out.')
         elif not isinstance(cells.dtype, pd.CategoricalDtype):
@@ -194,6 +194,12 @@ def encode(features: list[Feature], rows: pd.DataFrame) -> np.ndarray:
             f"{MAX_MATRIX_CELLS:,} values. Use fewer rows, or fewer categories."
         )
     return np.hstack([feature.encode(rows[feature.name]) for feature in features], dtype=np.float32)
+
+
+def places(features: list[Feature]) -> list[slice]:
+    """The columns of the matrix that each feature fills."""
+    ends = np.cumsum([feature.width for feature in features]).tolist()
+    return [slice(end - feature.width, end) for feature, end in zip(features, ends, strict=True)]
 
 
 def holds_numbers(features: list[Feature]) -> dict[str, bool]:

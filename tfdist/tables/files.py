@@ -41,8 +41,8 @@ def read_table(path: Path, expected: Sequence[str], sheet: str | None = None) ->
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(
-            f'{path} is not a text file: line {line} has a NUL character. Export it as "CSV UTF-8"; '
-            "or, if it is an Excel or Parquet file, end its name in .xlsx or .parquet."
+            f"{path} is not a text file: line {line} has a NUL character. Export it as "
+            '"CSV UTF-8"; or, if it is an Excel or Parquet file, end its name in .xlsx or .parquet.'
         )
     return parse_table(text, str(path), expected)
 

@@ -1,0 +1,195 @@
+"""How good the predicted probabilities of an event by one time are, as clinical studies report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tfdist.errors import InputError
+from tfdist.survival._observed import aalen_johansen, just_before, still_followed
+from tfdist.survival._outcomes import as_outcomes, needing_extra, probabilities
+
+# A regression on fewer cases, or fewer controls, says nothing.
+_FEWEST_ROWS = 5
+_CURVE_POINTS, _MOST_STEPS = 50, 50
+_KNOT_QUANTILES = (0.1, 0.5, 0.9)
+_Z_95 = 1.959963984540054
+
+
+@dataclass(frozen=True)
+class CalibrationCurve:
+    """The observed probability at each predicted one, with its pointwise 95% band."""
+
+    time: float
+    predicted: np.ndarray
+    observed: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class DecisionCurve:
+    """The net benefit of treating the rows whose prediction reaches a threshold, or all rows."""
+
+    time: float
+    thresholds: np.ndarray
+    net_benefit: np.ndarray
+    treat_all: np.ndarray
+
+
+class Horizon:
+    """Judges `incidence`, each row's predicted P(`cause` by `time`); with no cause, of any event.
+
+    A case has that event by `time`, and a control does not: it outlasts `time`, or has another
+    cause first. Rows censored by then weigh nothing, and the others make up for them by the inverse
+    of a Kaplan-Meier curve of the censoring, as in R's riskRegression. A score that these rows
+    cannot give is NaN.
+    """
+
+    def __init__(
+        self,
+        durations: ArrayLike,
+        events: ArrayLike,
+        incidence: ArrayLike,
+        time: float,
+        *,
+        cause: int | None = None,
+    ) -> None:
+        duration, event = as_outcomes(durations, events)
+        self._predicted = probabilities("incidence", incidence, len(event))
+        if not 0 < time < duration.max():
+            raise InputError(
+                f"time is {time:g}, but these rows are followed only to {duration.max():g}. Pass a "
+                "time above 0 and below that."
+            )
+        self.time, self._outcomes, self._cause = float(time), (duration, event), cause
+        ended = (duration <= time) & (event > 0)
+        self._case = ended if cause is None else ended & (event == cause)
+        followed = still_followed(duration, event > 0, events_leave_first=True)
+        self._weight = (ended | (duration > time)) / followed(
+            np.where(ended, just_before(duration), time)
+        )
+
+    @property
+    def cases(self) -> int:
+        return int(self._case.sum())
+
+    @property
+    def auc(self) -> float:
+        """The chance that a case's prediction is above a control's. Equal ones score a half."""
+        if not self.cases:
+            return np.nan
+        rank = np.unique(self._predicted, return_inverse=True)[1]
+        cases, controls = (np.bincount(rank, self._weight * k) for k in (self._case, ~self._case))
+        return float(cases @ (controls.cumsum() - controls / 2) / (cases.sum() * controls.sum()))
+
+    @property
+    def brier(self) -> float:
+        return float(np.mean(self._weight * (self._case - self._predicted) ** 2))
+
+    @property
+    def observed_over_expected(self) -> float:
+        """The Aalen-Johansen incidence over the mean prediction. Above 1, predictions are low."""
+        expected = self._predicted.mean()
+        return float(self._observed(slice(None)) / expected) if expected else np.nan
+
+    @property
+    def calibration_slope(self) -> float:
+        """Of a logistic regression on the predictions' logits. Below 1, they are too extreme."""
+        try:
+            return float(self._regress(np.vander(_logit(self._predicted), 2))[0])
+        except InputError:
+            return np.nan
+
+    def calibration_curve(self, subjects: ArrayLike | None = None) -> CalibrationCurve:
+        """A logistic regression on a natural cubic spline of the logits, with three knots.
+
+        It spans the middle 98% of the predictions. The band comes from the sandwich variance, in
+        which rows with the same value in `subjects` count as one.
+        """
+        logits = _logit(self._predicted)
+        knots = np.unique(np.quantile(logits, _KNOT_QUANTILES))
+        if len(knots) < 2:
+            raise InputError("The predictions are nearly all the same, so there is no curve.")
+        x = _natural_spline(logits, knots)
+        coefficients = self._regress(x)
+        residuals, information = self._derivatives(x, coefficients)
+        labels = np.arange(len(x)) if subjects is None else np.asarray(subjects)
+        if labels.shape != (len(x),):
+            raise InputError(f"subjects has shape {labels.shape}. Pass one value a row.")
+        subject = np.unique(labels, return_inverse=True)[1]
+        scores = np.array([np.bincount(subject, column * residuals) for column in x.T])
+        influence = np.linalg.solve(information, scores)
+
+        predicted = np.linspace(*np.quantile(self._predicted, [0.01, 0.99]), _CURVE_POINTS)
+        at = _natural_spline(_logit(predicted), knots)
+        margin = _Z_95 * np.sqrt(np.sum(at @ (influence @ influence.T) * at, axis=1))
+        lines = (_expit(at @ coefficients + side * margin) for side in (0, -1, 1))
+        return CalibrationCurve(self.time, predicted, *lines)
+
+    def decision_curve(self, thresholds: ArrayLike | None = None) -> DecisionCurve:
+        """Vickers's net benefit, with the treated rows' incidence by Aalen-Johansen.
+
+        By default the thresholds reach the 99th percentile of the predictions.
+        """
+        if thresholds is None:
+            top = np.clip(np.quantile(self._predicted, 0.99), 0.01, 0.99)
+            thresholds = np.linspace(0, top, _CURVE_POINTS)
+        limits = np.asarray(thresholds, np.float64)
+        if limits.ndim != 1 or not ((limits >= 0) & (limits < 1)).all():
+            raise InputError("thresholds must be a flat list of numbers from 0 to below 1.")
+
+        def benefit(treated: np.ndarray, limit: float | np.ndarray) -> np.ndarray:
+            true = self._observed(treated) if treated.any() else 0.0
+            return treated.mean() * (true - (1 - true) * limit / (1 - limit))
+
+        by_model = np.array([benefit(self._predicted >= limit, limit) for limit in limits])
+        return DecisionCurve(self.time, limits, by_model, benefit(self._predicted >= 0, limits))
+
+    def _observed(self, rows: np.ndarray | slice) -> float:
+        duration, event = self._outcomes
+        return float(aalen_johansen(duration[rows], event[rows], self.time, self._cause))
+
+    def _regress(self, x: np.ndarray) -> np.ndarray:
+        """Weighted logistic regression of being a case, by Newton's method."""
+        controls = np.count_nonzero(self._weight * ~self._case)
+        if min(self.cases, controls) >= _FEWEST_ROWS and np.linalg.matrix_rank(x) == x.shape[1]:
+            coefficients = np.zeros(x.shape[1])
+            for _ in range(_MOST_STEPS):
+                residuals, information = self._derivatives(x, coefficients)
+                if np.linalg.cond(information) > 1e12:
+                    break
+                step = np.linalg.solve(information, residuals @ x)
+                coefficients += step
+                if np.abs(step).max() < 1e-8:
+                    return coefficients
+        raise InputError(
+            f"By time {self.time:g} there are {self.cases} cases and {controls} controls, which "
+            "are too few or too far apart for a regression. Use more rows, or another time."
+        )
+
+    def _derivatives(self, x: np.ndarray, beta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's weighted residual, and the information matrix."""
+        fitted = _expit(x @ beta)
+        information = (x.T * (self._weight * fitted * (1 - fitted))) @ x
+        return self._weight * (self._case - fitted), information
+
+
+def _natural_spline(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """A column a knot. It is linear beyond the outer knots, and spans the constants."""
+    with needing_extra():
+        from scipy.interpolate import CubicSpline
+    basis = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
+    inside = np.clip(values, knots[0], knots[-1])
+    return basis(inside) + (values - inside)[:, None] * basis(inside, 1)
+
+
+def _logit(probability: np.ndarray) -> np.ndarray:
+    clipped = np.clip(probability, 1e-9, 1 - 1e-9)
+    return np.log(clipped / (1 - clipped))
+
+
+def _expit(logit: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logit))
