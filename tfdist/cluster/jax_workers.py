@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 from typing import Any
 
 import jax
@@ -12,6 +14,9 @@ from jax.experimental import multihost_utils
 from jax.extend.backend import register_backend_factory
 
 from tfdist.cluster.addresses import port_of, with_port
+
+# That service swallows SIGTERM. JAX 0.7 cannot turn it off, so the handler is put back too.
+_PREEMPTION = "jax_enable_preemption_service"
 
 
 def is_running() -> bool:
@@ -26,7 +31,8 @@ def start(addresses: list[str], rank: int, ip: str) -> None:
     """Connect to the coordinator at the first address. This rank listens on `ip` alone."""
     if is_running():
         return
-    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if _PREEMPTION in jax.config.values:
+        jax.config.update(_PREEMPTION, False)
     jax.config.update("jax_check_proxy_envs", False)  # the ranks bypass the proxy
     jax.distributed.initialize(
         coordinator_address=addresses[0],
@@ -36,6 +42,9 @@ def start(addresses: list[str], rank: int, ip: str) -> None:
         # Detection would ask a cloud's metadata server.
         cluster_detection_method="deactivate",
     )
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
     def make_cpu_client() -> Any:  # by default Gloo listens on what the host's name stands for
         client = distributed.global_state.client
