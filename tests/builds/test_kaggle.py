@@ -69,6 +69,23 @@ def test_jax_trains_a_model_that_tensorflow_saved_from_a_tf_dataset(tmp_path):
     assert float(loss) == pytest.approx(expected[0], abs=1e-5)
 
 
+def test_under_jax_a_call_of_tensorflow_is_told_the_way_out():
+    printed = run_python(
+        """
+        import keras, tensorflow as tf, tfdist
+        from tests.support import mlp, regression
+        def ranking(y, scores): return tf.reduce_mean(scores - tf.transpose(scores))
+        def wave(x): return tf.sin(x)
+        for model in mlp(loss=ranking), mlp(keras.layers.Lambda(wave, (8,))):
+            try: tfdist.fit(model, *regression())
+            except tfdist.TfdistError as error: print(error)
+        """,
+        KERAS_BACKEND="jax",
+    )
+    for name, message in zip(["ranking", "wave"], printed.splitlines(), strict=True):
+        assert f"`{name}` calls `tf.*`" in message and 'setup(backend="tensorflow")' in message
+
+
 def test_a_legacy_keras_model_is_refused():
     import tf_keras
 

@@ -10,7 +10,7 @@ from tfdist import TfdistError
 from tfdist.hardware.description import Gpu, Hardware
 from tfdist.planning.decide import decide, needs_profile, needs_split
 from tfdist.planning.facts import Facts, Request, StepTraits
-from tfdist.planning.plan_checks import plan_warnings, refusal_for_size
+from tfdist.planning.plan_checks import plan_warnings
 from tfdist.planning.reasons import Why
 from tfdist.planning.splitting import SplitFacts, Unproven
 
@@ -33,6 +33,11 @@ def facts(jit_compile=False, **more):
 
 def planned(hardware, step=None, **request):
     return decide(hardware, step or facts(), Request(**request))
+
+
+def warned(hardware, step, **request):
+    plan = planned(hardware, step, **request)
+    return " ".join(map(str, plan_warnings(hardware, step, Request(**request), plan)))
 
 
 @pytest.mark.parametrize(
@@ -116,9 +121,15 @@ def test_the_printed_plan_names_every_unproven_op():
 
 def test_what_is_not_proven_takes_memory_for_the_whole_batch():
     hardware = gpus(2, 500, "tensorflow")
-    proven = planned(hardware, facts(split=LARGE), strategy="mirrored")
-    half = planned(hardware, facts(split=replace(LARGE, share=0.5)), strategy="mirrored")
-    assert (proven.fits, half.fits) == (None, False)
+    assert not warned(hardware, facts(split=LARGE), strategy="mirrored")
+    half = facts(split=replace(LARGE, share=0.5))
+    assert "model-too-large" in warned(hardware, half, strategy="mirrored")
+
+
+def test_only_the_exact_size_of_the_variables_refuses_a_model():
+    # They take 240 MB, and by the estimate a step takes 401 MB.
+    assert planned(gpus(1, 239)).fits is False
+    assert planned(gpus(1, 240)).fits is None and "an estimate" in warned(gpus(1, 240), facts())
 
 
 @pytest.mark.parametrize(
@@ -156,13 +167,12 @@ def test_a_pipeline_gives_batch_normalization_the_whole_batch_unless_told_otherw
     assert outcome(facts(batch_norm="bn"), micro_batch_size=16) == (16, 1)
 
 
-def test_auto_splits_or_refuses_a_model_whose_statistics_micro_batches_would_change():
+def test_auto_splits_or_warns_of_a_model_whose_statistics_micro_batches_would_change():
     step = facts(batch_norm="bn")
     assert planned(gpus(2, 410)).micro_batch_size and planned(gpus(1, 500)).micro_batch_size
     split = planned(gpus(2, 410), step)
     assert (split.strategy, split.micro_batch_size, split.fits) == ("sharded", None, None)
-    assert planned(gpus(1, 500), step).fits is False
-    assert "micro_batch_size" in str(refusal_for_size(gpus(1, 500), step, Request(), ()))
+    assert "micro_batch_size" in warned(gpus(1, 500), step)
     assert planned(gpus(1, 500), step, micro_batch_size=64).fits is None
 
 

@@ -28,7 +28,7 @@ def gpu(*names, backend="tensorflow", **more):
 
 HELD = Tpu("v3", 4, Process(42, "python3"))
 TROUBLES = [
-    (tpu("tensorflow-cpu", "jax", "libtpu"), "error tpu-unreachable", 'setup(backend="jax")'),
+    (tpu("tensorflow-tpu", "libtpu", backend="jax"), "error tpu-unreachable", '="tensorflow")'),
     (tpu("tensorflow-cpu"), "error tpu-unreachable", 'pip install --upgrade "jax[tpu]"'),
     (tpu("tensorflow-tpu"), "error tpu-unreachable", "pip install tensorflow-tpu==2.20.0"),
     (tpu("jax", backend="jax"), "error tpu-unreachable", '"jax[tpu]"'),

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import UninitializedVariable
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 
 from tfdist.errors import InputError
 from tfdist.model.lazy import LazyVariable, fill, is_lazy
@@ -29,18 +29,29 @@ def stand_in(variable: LazyVariable) -> Any:
             "`tfdist.lazy()` is inside a strategy's scope, which would copy the whole model to "
             "each device. Build the model in no scope; tfdist needs none."
         )
-    with tf.init_scope():
-        made = _StandIn(
-            trainable=variable.trainable,
-            shape=variable.shape,
-            dtype=tf.as_dtype(variable._dtype),
-            name=variable.name,
-            aggregation=variable._map_aggregation(variable.aggregation),
-        )
-    made.owner = weakref.ref(variable)
-    old = getattr(variable, "_value", None)
-    made._unique_id = f"{variable.name}_{uuid.uuid4()}" if old is None else old._unique_id
+    made = getattr(variable, "_value", None)
+    if made is None:
+        with tf.init_scope():
+            made = _StandIn(
+                trainable=variable.trainable,
+                shape=variable.shape,
+                dtype=tf.as_dtype(variable._dtype),
+                name=variable.name,
+                aggregation=variable._map_aggregation(variable.aggregation),
+            )
+        made._unique_id = f"{variable.name}_{uuid.uuid4()}"
+    else:
+        empty(made)
+    made.__class__, made.owner = _StandIn, weakref.ref(variable)
     return made
+
+
+def empty(variable: tf.Variable) -> None:
+    """Free its memory, and have a trace that still reads it fail instead of using old values."""
+    with tf.init_scope(), tf.device(variable.device):
+        tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
+        nothing = tf.zeros([0], variable.dtype)
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=nothing)
 
 
 def is_traced(value: Any) -> bool:
@@ -57,10 +68,20 @@ def held(variable: keras.Variable) -> tf.Variable:
 
 
 def allocate(variable: keras.Variable, device: str | None = None) -> None:
-    """Give a variable new memory on this device, with the value that it has."""
+    """Give a variable memory on this device, with the value that it has.
+
+    A lazy one keeps its handle if it can, since a user's own `tf.function` may have captured that.
+    """
     old = held(variable)
     with tf.init_scope(), tf.device(device):
         value = variable.compute() if is_lazy(variable) else old.read_value()
+        if is_lazy(variable) and (device is None or old.device.endswith(f"device:{device}")):
+            value = tf.convert_to_tensor(value, old.dtype)
+            tf.raw_ops.AssignVariableOp(resource=old.handle, value=value)
+            old.__class__ = ResourceVariable
+            del old.owner
+            fill(variable, old)
+            return
         new = tf.Variable(
             value,
             dtype=old.dtype,

@@ -216,3 +216,29 @@ def test_versions_that_do_not_work_together_are_a_finding_with_a_fix(monkeypatch
     monkeypatch.setattr(trial, "_failure", trial._failure.__wrapped__)
     with pytest.raises(tfdist.TfdistError, match=r"another argument.*pip install.*bridge-broken"):
         tfdist.fit(mlp(), X, Y, strategy="mesh", **QUIET)
+
+
+class StepsInATfFunction(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.stack = keras.Sequential([layers.Dense(300), layers.Dense(1)])
+        self.compile(keras.optimizers.SGD(0.001, 0.9))
+
+    @tf.function
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(self.stack(data[0]) - data[1]))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+
+def test_a_users_tf_function_keeps_its_variables_as_they_gain_and_lose_memory():
+    def trained(fit):
+        keras.utils.set_random_seed(0)
+        model = StepsInATfFunction()
+        for strategy in ("single", "sharded", "single"):
+            fit(model, strategy)
+        return model
+
+    ours = trained(lambda model, name: tfdist.fit(model, X[:16], Y[:16], strategy=name, **QUIET))
+    assert_same_weights(ours, trained(lambda model, _: model.fit(X[:16], Y[:16], **QUIET)))

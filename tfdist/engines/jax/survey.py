@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,7 +58,10 @@ def survey_step(
             traced = _trace_own_step(model, mode, placed, eager)
         else:
             traced = build()
-    except DATA_ERRORS as error:
+    except (*model_errors(), RuntimeError) as error:
+        _refuse_tensorflow_calls(error)
+        if not isinstance(error, DATA_ERRORS):
+            raise
         raise refusal(model, example, prefix, error)  # noqa: B904  # it sets its own cause
     if mode == "train":
         build_optimizer(model)
@@ -66,6 +70,19 @@ def survey_step(
     refuse_splash_attention(traced.jaxpr)
     primitives = {equation.primitive.name for equation in all_equations(traced.jaxpr)}
     return Survey("conv_general_dilated" in primitives, _limits(traced.jaxpr, placed))
+
+
+def _refuse_tensorflow_calls(error: BaseException | None) -> None:
+    """If the trace failed inside TensorFlow, name the user's line that led there."""
+    while error is not None:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+        if "tensorflow" in packages[1:]:
+            caller = frames[packages.index("tensorflow", 1) - 1].f_code.co_qualname
+            cause = f"`{caller}` calls `tf.*`, but Keras is on JAX."
+            fix = f"Write it with `keras.ops`. {OR_TENSORFLOW}"
+            raise CheckError(Finding("step-needs-tensorflow", "error", cause, fix)) from error
+        error = error.__cause__ or error.__context__
 
 
 def _require_stateless_step(model: keras.Model, mode: Mode) -> None:

@@ -18,7 +18,7 @@ from tfdist.model import internals
 from tfdist.model.calls import Mode
 from tfdist.model.footprint import footprint_of
 from tfdist.model.lazy import is_lazy, lies_in_parts, stow
-from tfdist.model.lazy_tf import allocate, held
+from tfdist.model.lazy_tf import allocate, empty, held
 from tfdist.model.state import state_of
 from tfdist.planning.dataflow import Profile
 from tfdist.planning.layouts import stages
@@ -83,9 +83,7 @@ def vacate(variables: Sequence[keras.Variable]) -> None:
     try:
         for variable in allocated:
             with uninterrupted():
-                old = held(variable)
                 stow(variable, variable.numpy())
-                _empty(old)
     finally:
         if allocated:
             forget_traces(allocated)
@@ -107,14 +105,6 @@ def forget_traces(variables: Sequence[keras.Variable]) -> None:
                 setattr(model, name, None)
 
 
-def _empty(variable: tf.Variable) -> None:
-    """Frees its memory, and has a trace that still reads it fail instead of using old values."""
-    tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
-    with tf.device(variable.device):
-        nothing = tf.zeros([0], variable.dtype)
-        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=nothing)
-
-
 def _move(
     variables: Sequence[keras.Variable], devices: Mapping[int, str], split: tuple[str, ...] | None
 ) -> None:
@@ -131,7 +121,7 @@ def _move(
                     old = held(variable)
                     allocate(variable, device)
                     moved.append(variable)
-                    _empty(old)
+                    empty(old)
                 held(variable).tfdist_split = split
     finally:
         if moved:

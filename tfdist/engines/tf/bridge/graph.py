@@ -53,6 +53,11 @@ class StepGraph:
         pairs = zip(self._handles, self.variables, strict=True)
         self.written = [v for h, v in pairs if any(op.type not in _READS for op in h.consumers())]
 
+        results = [
+            each for each in tf.nest.flatten(function.structured_outputs) if each is not None
+        ]
+        if not all(isinstance(each, tf.Tensor) and each.dtype != tf.string for each in results):
+            raise XlaRefused(mesh_refusal("it returns text, or a ragged or sparse tensor"))
         self._definition = graph.as_graph_def()
         ends = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
         live = upstream(ends, with_order=True)

@@ -17,11 +17,14 @@ import jax.experimental
 import tensorflow as tf
 from jax.extend.core import Primitive
 from jax.extend.mlir import hlo_to_stablehlo, ir
-from jax.extend.mlir.dialects import func
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.framework import op_callbacks
+
+# JAX 0.7 cannot read this op, so it crosses over as a custom call.
+_DYNAMIC_RESHAPE = "dynamic-reshape"
 
 # Given an op's attributes as text and its results' shapes, returns a JAX function to take its
 # place, or None to keep it.
@@ -49,12 +52,18 @@ def lower(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Progr
     with tf.device("CPU:0"):
         hlo = compiled.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
     count = len(compiled.get_concrete_function(*specs).outputs)
+    module = hlo_pb2.HloModuleProto.FromString(hlo)
+    instructions = [each for part in module.computations for each in part.instructions]
+    for each in (each for each in instructions if each.opcode == _DYNAMIC_RESHAPE):
+        each.opcode, each.custom_call_target = "custom-call", _DYNAMIC_RESHAPE
+        each.custom_call_api_version = hlo_pb2.API_VERSION_ORIGINAL
+    hlo, is_dynamic = (
+        module.SerializeToString(),
+        any(any(i.shape.is_dynamic_dimension) for i in instructions),
+    )
     with mlir.make_ir_context():
-        module = ir.Module.parse(hlo_to_stablehlo(hlo))
-        results = ir.SymbolTable(module.operation)["main"].type.results[:count]
-        computations = hlo_pb2.HloModuleProto.FromString(hlo).computations
-        shapes = (each.shape for part in computations for each in part.instructions)
-        is_dynamic = any(any(shape.is_dynamic_dimension) for shape in shapes)
+        converted = ir.Module.parse(hlo_to_stablehlo(hlo))
+        results = ir.SymbolTable(converted.operation)["main"].type.results[:count]
         return Program(hlo, list(map(_shape_of, results)), is_dynamic)
 
 
@@ -141,6 +150,9 @@ def _rewrite(context: Any, parent: Any, rewrites: Mapping[str, Rewrite]) -> None
             _narrow_indices(context, op)
         is_custom = op.name == "stablehlo.custom_call"
         name = op.attributes["call_target_name"].value if is_custom else op.name
+        if name == _DYNAMIC_RESHAPE:
+            _reshape_dynamically(op)
+            continue
         if name not in rewrites or not all(each.type.has_static_shape for each in op.results):
             continue
         if rewrites[name] is in_float32:
@@ -154,6 +166,17 @@ def _rewrite(context: Any, parent: Any, rewrites: Mapping[str, Rewrite]) -> None
             for old, new in zip(op.results, made, strict=True):
                 old.replace_all_uses_with(new)
             op.erase()
+
+
+def _reshape_dynamically(mark: Any) -> None:
+    operand, *sizes = mark.operands
+    with ir.InsertionPoint(mark):
+        one = ir.RankedTensorType.get([1], sizes[0].type.element_type)
+        shape = stablehlo.concatenate([stablehlo.reshape(one, size) for size in sizes], 0)
+        mark.result.replace_all_uses_with(
+            stablehlo.dynamic_reshape(mark.result.type, operand, shape)
+        )
+    mark.erase()
 
 
 def _widen(product: Any) -> None:

@@ -24,6 +24,7 @@ class Copied:
         self._mesh = mesh
         # By the id of a variable: itself, the value that it was left with, and the copies of that.
         self._copies: dict[int, tuple[Any, np.ndarray, Any]] = {}
+        self._taken: dict[int, np.ndarray] = {}
 
     def settle(self, model: keras.Model) -> None:
         """The variables may lie anywhere."""
@@ -41,6 +42,7 @@ class Copied:
             if left is None or not (np.may_share_memory(value, left) or _same_bits(value, left)):
                 stale[index] = value.copy()
             taken.append(copies)
+            self._taken[id(variable)] = value
         for index, copies in zip(stale, self._mesh.replicate([*stale.values()]), strict=True):
             taken[index] = copies
         return taken
@@ -49,9 +51,11 @@ class Copied:
         self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
         for variable, copies in zip(variables, values, strict=True):
-            if id(variable) not in unchanged:
+            left = self._taken.pop(id(variable), None)
+            if left is None or id(variable) not in unchanged:
                 value = np.asarray(copies.addressable_data(0) if self._mesh.size > 1 else copies)
-                self._copies[id(variable)] = variable, _write(variable, value), copies
+                left = _write(variable, value)
+            self._copies[id(variable)] = variable, left, copies
 
 
 class ShardedApart(Sharded):

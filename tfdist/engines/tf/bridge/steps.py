@@ -47,7 +47,7 @@ class Bridge:
         model, mode, example = self._model, workload.mode, workload.source.example
         draws = state_of_draws(model) if survey.uses_tf_random else None
         rows = plan.micro_batch_size and plan.micro_batch_size * plan.replicas
-        key = "bridged", plan.devices, plan.ranks, plan.strategy == "sharded", rows
+        key = "bridged", plan.devices, plan.ranks, plan.strategy == "sharded", rows, example.layout
         if plan.strategy == "sharded":
             placement.refuse_to_split_scoped(model, plan)
         else:
