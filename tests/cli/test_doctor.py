@@ -83,6 +83,12 @@ def test_doctor_shows_a_machine_on_one_screen(
     assert len(screen.splitlines()) <= 24
 
 
+def test_doctor_tries_the_bridge_to_jax(monkeypatch, capsys):
+    monkeypatch.setattr("tfdist.engines.tf.bridge.trial._failure", lambda: "AttributeError")
+    assert main(["doctor"]) == 1
+    assert capsys.readouterr().out.count("[bridge-broken]") == 1
+
+
 def test_doctor_reports_a_backend_that_does_not_load():
     printed = run_python(
         """

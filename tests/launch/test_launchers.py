@@ -99,6 +99,12 @@ def test_tf_config_across_two_network_namespaces(two_hosts):
     assert [rank.listens for rank in ranks] == [[["10.77.0.1"]], [["10.77.0.2"]]]
 
 
+@pytest.mark.parametrize("name", ["localhost", "10.77.0.9"], ids=["loopback", "a router's"])
+def test_a_host_whose_name_hides_its_address_listens_on_the_route_to_the_others(two_hosts, name):
+    code = f"from tfdist.cluster.addresses import *; print(job_ip({name!r}, ['10.77.0.2']))"
+    assert wait(start([*two_hosts[0], sys.executable, "-c", code])).output == "10.77.0.1\n"
+
+
 def test_mpirun_across_two_network_namespaces(two_hosts, tmp_path):
     first, second = two_hosts
     ssh = tmp_path / "to-second"

@@ -8,6 +8,7 @@ import socket
 import sys
 
 from tests.launch.jobs import mpirun
+from tests.machines import V3, add_tpu
 
 LOOPBACK = "127.0.0.1"
 # How many ports ranks 0 and 1 have opened after each strategy has trained in turn. A mesh has
@@ -37,3 +38,22 @@ def test_each_strategy_listens_only_where_it_must_and_dials_no_proxy():
         for strategy, counts in PORTS.items()
         for rank, count in enumerate(counts)
     )
+
+
+def test_the_hosts_of_a_tpu_join_through_jax_alone(tmp_path):
+    add_tpu(tmp_path, [V3])
+    script = f"""if True:
+        import json, pathlib, sys, tfdist
+        from tests.launch.jobs import listening
+        from tfdist.cluster.joining import join
+        from tfdist.hardware import detect
+        detect.ROOT = pathlib.Path({str(tmp_path)!r})
+        tfdist.setup(cpu_devices=4)
+        import jax, keras
+        joined = join(keras.backend.backend()).facts["joined"]
+        sys.stdout.write(f"{{joined}} on {{jax.device_count()}} devices\\n")
+        sys.stdout.write(f"listens: {{json.dumps(listening())}}\\n")
+    """
+    job = mpirun([sys.executable, "-c", script])
+    assert job.status == 0 and job.output.count("('mesh',) on 8 devices") == 2, job.output
+    assert sorted(job.listens) == [[LOOPBACK], [LOOPBACK] * 2]

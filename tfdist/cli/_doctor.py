@@ -50,6 +50,11 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
 
             verified, problems = verify(hardware, values.strategies)
             findings += problems
+        if plan and hardware.backend == "tensorflow":
+            from tfdist.engines.tf.bridge.trial import check_bridge
+
+            # Last, because it starts JAX, after which a mesh could not join the ranks.
+            findings += [each for each in check_bridge(hardware) if each not in findings]
     except TfdistError as error:
         findings += findings_of(error)
     machine = asdict(hardware)
