@@ -168,3 +168,15 @@ def test_an_appending_log_has_each_epoch_once_after_the_rows_that_it_had(tmp_pat
             fit(step)
     fit(None)
     assert [row["epoch"] for row in csv.DictReader(log.read_text().splitlines())] == list("0012")
+
+
+def test_draws_of_a_batch_callback_go_on_in_the_middle_of_a_stream(tmp_path):
+    class RandomRate(callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs):
+            self.model.optimizer.learning_rate = np.random.uniform(0.01, 0.1)
+
+    def call():
+        batches = ((X[:8], Y[:8]) for _ in range(9))
+        return {"x": batches, "steps_per_epoch": 4, "callbacks": [RandomRate()]}
+
+    assert_resumes(call, tmp_path, [3], quick_mlp)

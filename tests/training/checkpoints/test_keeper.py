@@ -65,7 +65,7 @@ if ON_TENSORFLOW:
 @pytest.mark.parametrize("every", [2, "epoch"])
 @pytest.mark.parametrize("kind", DATA)
 def test_every_kind_of_data_goes_on_from_where_it_was(kind, every, tmp_path):
-    assert_resumes(lambda: {**DATA[kind](), "epochs": 4}, tmp_path, [11, 14], every=every)
+    assert_resumes(lambda: {**DATA[kind](), "epochs": 4}, tmp_path, [11, 16], every=every)
 
 
 def test_a_stream_that_differs_after_its_first_batches_is_refused(tmp_path):

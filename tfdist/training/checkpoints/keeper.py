@@ -22,7 +22,7 @@ from tfdist.training.checkpoints import logs as log_files
 from tfdist.training.checkpoints.callback_state import CallbackState
 from tfdist.training.checkpoints.resuming import Storage
 from tfdist.training.checkpoints.step_state import StepState, compiled_with
-from tfdist.training.checkpoints.values import Fetched, is_plain
+from tfdist.training.checkpoints.values import Fetched, digest, is_plain
 from tfdist.training.runner import Runner
 
 
@@ -152,12 +152,10 @@ class Keeper(Breaks):
         if self._validation and validation is None:
             validation = self._validation.feed.bookmark(0)
         training = self._training.feed.bookmark(at.steps)
-        # In an epoch, a loader has drawn from them for batches that are still to come.
-        read_ahead = not training.epoch_ended and training.generators is not None
         reader = {
             "training": vars(training),
             "validation": validation and vars(validation),
-            "generators": None if read_ahead else global_generators(),
+            "generators": global_generators(),
         }
         readers = [reader]
         if self._call.sharded:
@@ -230,7 +228,12 @@ class Keeper(Breaks):
                         "shuffles or augments it has no seed",
                         about_data=True,
                     )
-        set_global_generators(readers.get("generators"))
+        # In an epoch, a loader that draws from the global generators had drawn for batches still
+        # to come. For such a loader, they stay as reading again has left them.
+        in_pass = readers and not readers["training"]["epoch_ended"]
+        at_pass = readers["training"]["generators"] if in_pass else None
+        if at_pass is None or digest(at_pass) == digest(global_generators()):
+            set_global_generators(readers.get("generators"))
 
     def _restore_callbacks(self) -> list[str]:
         """Restore callbacks and what they had done to the step. Returns what could not be."""

@@ -144,7 +144,8 @@ class Decoder:
             return current
         if isinstance(saved, dict):
             old = current if isinstance(current, dict) else type(saved)()
-            items = {key: self.decode(item, old.get(key, MISSING)) for key, item in saved.items()}
+            missing = getattr(old, "default_factory", None) or (lambda: MISSING)
+            items = {key: self.decode(item, old.get(key, missing())) for key, item in saved.items()}
             old.clear()
             old.update(items)
             return old
