@@ -53,6 +53,9 @@ def test_each_row_far_outside_training_is_named():
     ages = [60, 21915, 95, 25, 0.6, *[60] * 50]
     with pytest.warns(TfdistWarning, match=r"40 to 80, in 2 of 55 rows: row 1 \(21915\), row 4 "):
         encode(features, frame(age=ages))
+    skewed = learn_encoding(frame(nodes=[1.0] * 30 + [2, 3, 5, 30]))
+    with pytest.warns(TfdistWarning, match=r"in 1 of 2 rows: row 1 \(999\)"):
+        encode(skewed, frame(nodes=[51.0, 999]))
 
 
 @pytest.mark.filterwarnings("error")

@@ -113,7 +113,8 @@ def _chosen(config: SurvivalConfig) -> dict[str, Any]:
 def read_subjects(data: TableData, seed: int) -> tuple[Cohort, np.ndarray]:
     """The subjects, and the part that each of them belongs to."""
     given = {key: value for key, value in vars(data).items() if key not in ("path", "sheet")}
-    roles = Roles(**given | {"na": list(map(label, data.na))})
+    given["na"] = list(map(label, data.na))
+    roles = Roles(**given)
     table = _open(data, roles)
     cohort = read_cohort(table, roles)
     outcomes = cohort.events, cohort.subjects, cohort.coding.causes

@@ -88,4 +88,5 @@ def _values(feature: encoding.Feature, cells: pd.Series) -> pd.Series:
         raise InputError(f'Column "{feature.name}" is empty in these rows. Pass rows that have it.')
     if known.nunique() <= _GRID_POINTS:
         return pd.Series(np.unique(known))
-    return pd.Series(np.unique(np.linspace(*known.quantile([0.05, 0.95]), _GRID_POINTS)))
+    first, last = known.quantile([0.05, 0.95])
+    return pd.Series(np.unique(np.linspace(first, last, _GRID_POINTS)))

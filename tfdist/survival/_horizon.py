@@ -123,7 +123,8 @@ class Horizon:
         scores = np.array([np.bincount(subject, column * residuals) for column in x.T])
         influence = np.linalg.solve(information, scores)
 
-        predicted = np.linspace(*np.quantile(self._predicted, [0.01, 0.99]), _CURVE_POINTS)
+        first, last = np.quantile(self._predicted, [0.01, 0.99])
+        predicted = np.linspace(first, last, _CURVE_POINTS)
         at = _natural_spline(_logit(predicted), knots)
         margin = _Z_95 * np.sqrt(np.sum(at @ (influence @ influence.T) * at, axis=1))
         lines = (_expit(at @ coefficients + side * margin) for side in (0, -1, 1))
@@ -154,7 +155,7 @@ class Horizon:
 
     def _regress(self, x: np.ndarray) -> np.ndarray:
         """Weighted logistic regression of being a case, by Newton's method."""
-        controls = np.count_nonzero(self._weight * ~self._case)
+        controls = int(np.count_nonzero(self._weight * ~self._case))
         if min(self.cases, controls) >= _FEWEST_ROWS and np.linalg.matrix_rank(x) == x.shape[1]:
             coefficients = np.zeros(x.shape[1])
             for _ in range(_MOST_STEPS):

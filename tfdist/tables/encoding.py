@@ -87,7 +87,9 @@ class Numeric:
             )
         if self.limits:
             (low, high), seen = self.limits, "range was {:.6g} to {:.6g}".format(*self.limits)
-            far = cells[(cells - (low + high) / 2).abs() > high - low]
+            # New rows often reach further into a skewed column's long tail.
+            above = (high - low) * (2 if self.knots else 0.5)
+            far = cells[(cells < low - (high - low) / 2) | (cells > high + above)]
         else:
             seen = f"mean was {self.mean:.4g}"
             far = cells[(cells - self.mean).abs() > self.clip * self.scale]
