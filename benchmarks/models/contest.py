@@ -43,11 +43,15 @@ def measure(backend: str, name: str, rounds: int) -> None:
         eager()
         settings = settings[:2] if eager() > 2 * first() else settings
 
-    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(load.batch_size).prefetch(2)
-    for kind, data, arguments in [
+    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(load.batch_size)
+    dataset, cached = batches.prefetch(2), batches.cache().prefetch(2)
+    kinds = [
         ("arrays", (x, y), {"x": x, "y": y, "batch_size": load.batch_size}),
         ("tf.data", dataset, {"x": dataset, "shuffle": False}),
-    ]:
+    ]
+    if name == "small-mlp":  # whose step is quicker than the slicing of its batch
+        kinds.append(("cached tf.data", cached, {"x": cached, "shuffle": False}))
+    for kind, data, arguments in kinds:
         groups = {
             "tfdist": {"": _fit(partial(tfdist.fit, load.model()), **arguments)},
             "peer": {_label(each): _fit(load.model(**each).fit, **arguments) for each in settings},
@@ -68,7 +72,7 @@ def _compare(title: str, groups: dict[str, dict[str, Turn]], steps: int, rounds:
         times[key].append(turn())
     ours = times["tfdist", ""]
     print(f"\n{title}: {1e3 * statistics.median(ours) / steps:.3f} ms a step")
-    for group, target in (("peer", 0.97), ("limit", 0.8)):
+    for group, target in (("peer", 1.0), ("limit", 0.8)):
         best = min(
             (key for key in times if key[0] == group), key=lambda k: statistics.median(times[k])
         )

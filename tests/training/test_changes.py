@@ -93,10 +93,11 @@ def test_a_generator_is_not_read_before_a_batch_callback_has_run():
 
 
 @on_tensorflow
-def test_changes_before_the_first_step_are_traced_and_build_the_optimizer():
+@pytest.mark.parametrize("strategy", ["mirrored", "mesh"])
+def test_changes_before_the_first_step_are_traced_and_build_the_optimizer(strategy):
     def script(fit):
         model = quick_mlp(Scale(), optimizer="adam")
-        model.layers[0].trainable = False
+        model.supports_jit, model.layers[0].trainable = strategy == "mesh", False
 
         def change(epoch, logs):
             model.layers[0].trainable, model.layers[1].factor = True, 0.5 + epoch
@@ -104,7 +105,7 @@ def test_changes_before_the_first_step_are_traced_and_build_the_optimizer():
         fit(model, X[:36], Y[:36], 12, callbacks=[LambdaCallback(on_epoch_begin=change)], **RUN)
         return model, [variable.shape for variable in model.optimizer.variables]
 
-    same_under_both(script, "mirrored")
+    same_under_both(script, strategy)
 
 
 def test_a_function_that_is_set_to_none_is_traced_again_and_only_then():

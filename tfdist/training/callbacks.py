@@ -68,6 +68,8 @@ class BatchHooks:
         # All of training's hooks run before a validation's first batch.
         first = [*begin, "on_train_begin", "on_epoch_begin"] if mode == "train" else _HOOKS
         changes = [_runs_users_code(callbacks, names) for names in (first, _HOOKS, begin + end)]
+        # It turns on the summaries that layers write, which a step must be traced with.
+        changes[0] |= any(getattr(each, "update_freq", "epoch") != "epoch" for each in callbacks)
         # A rank may have callbacks of its own, but all must run their steps alike.
         needs = team.gather("preparing its callbacks", (every_batch, halt_on_nan, *changes))
         self.every_batch, self.halt_on_nan, *changes = map(any, zip(*needs, strict=True))

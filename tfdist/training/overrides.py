@@ -19,7 +19,7 @@ from typing import Any
 
 import keras
 
-from tfdist.errors import InputError, warn
+from tfdist.errors import Finding, InputError, findings_of, warn
 from tfdist.model.calls import overrides
 
 _STEPS = {"fit": "train", "evaluate": "test", "predict": "predict"}
@@ -59,9 +59,7 @@ def call_through_override(
     if not has_override(model, method):
         return function(model, *arguments, **keywords)
     refuse_overrides(model, method)
-    parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
-    ours = {name: keywords.pop(name) for name in names if name in keywords}
+    ours = _take_own(function, keywords)
 
     def target(*passed_on: Any, **by_name: Any) -> Any:
         return function(model, *passed_on, **by_name | ours)
@@ -76,19 +74,38 @@ def call_through_override(
     return result
 
 
-def arguments_passed_on(
-    model: keras.Model, *arguments: Any, **keywords: Any
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Run the model's `fit` up to its call of Keras's, and return that call's arguments."""
-    found = []
+def check_through_override(
+    fit: Callable[..., Any],
+    check: Callable[..., list[Finding]],
+    model: Any,
+    x: Any,
+    y: Any,
+    **keywords: Any,
+) -> list[Finding]:
+    """Run the model's own `fit` up to its call of Keras's, and `check` that call's arguments."""
+    try:
+        if isinstance(model, keras.Model):
+            refuse_overrides(model, "fit")
+    except InputError as error:
+        return list(findings_of(error))
+    if x is None or isinstance(x, Iterator) or not has_override(model, "fit"):
+        return check(x, y, **keywords)
+    ours, findings = _take_own(fit, keywords), []
 
     def stop(*passed_on: Any, **by_name: Any) -> None:
-        found.append((passed_on, by_name))
+        findings.extend(check(*passed_on, **by_name | ours))
         raise _Reached
 
     with suppress(_Reached), routed(model, "fit", stop):
-        model.fit(*arguments, **keywords)
-    return found[0] if found else None
+        model.fit(*([x] if y is None else [x, y]), **keywords)
+    return findings
+
+
+def _take_own(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the arguments that tfdist has and Keras has not."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    return {name: keywords.pop(name) for name in names if name in keywords}
 
 
 class _Reached(BaseException):

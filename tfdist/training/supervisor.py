@@ -87,8 +87,14 @@ class Supervisor:
 
     def trace_late(self) -> None:
         """Have a first run trace the step anew, since callbacks have run after its inspection."""
-        if self._untraced and (forget := getattr(self.step, "forget_traces", None)):
+        if not self._untraced:
+            return
+        if forget := getattr(self.step, "forget_traces", None):
             forget()
+        elif self.plan.backend == "tensorflow" and not self.facts.traits.eager:
+            # A step for the mesh is lowered as it is built. JAX's own are traced as they first run.
+            reuse.forget(self._model, self._workload.mode)
+            self.renew()
 
     def renew(self) -> None:
         """Make the step again, after a callback has compiled the model or moved its variables."""

@@ -64,33 +64,41 @@ def test_convolutions_on_a_cpu_stay_out_of_the_loop(programs):
     assert [" while(" in program.as_text() for program in programs] == [False]
 
 
-def test_jit_compile_off_is_obeyed_on_one_device():
-    plan = tfdist.fit(mlp(jit_compile=False), X, Y, strategy="single", **QUIET).plan
-    assert not plan.xla and "jit_compile off" in plan.reason
-
-
-def test_a_model_that_was_saved_with_jit_compile_off_is_compiled_for_a_mesh(tmp_path):
-    mlp(jit_compile=False).save(tmp_path / "model.keras")
-    model = keras.saving.load_model(tmp_path / "model.keras")
-    assert tfdist.fit(model, X, Y, **QUIET).plan.xla and not model.jit_compile
+def test_jit_compile_off_is_obeyed_unless_a_strategy_asks_for_xla_by_name():
+    with pytest.warns(tfdist.TfdistWarning, match="runs on one device.*jit_compile off"):
+        plan = tfdist.fit(mlp(jit_compile=False), X, Y, **QUIET).plan
+    assert (plan.xla, plan.replicas) == (False, 1)
+    assert tfdist.fit(mlp(jit_compile=False), X, Y, strategy="mesh", **QUIET).plan.xla
 
 
 @pytest.mark.parametrize(
-    ("middle", "unfused"),
+    ("middle", "barriers"),
     [
         (keras.ops.softmax, False),
         (lambda x: x - keras.ops.logsumexp(x, axis=1, keepdims=True), False),
         (lambda x: x - keras.ops.min(x, axis=1, keepdims=True), True),
     ],
 )
-def test_only_a_gradient_through_an_extreme_costs_fusion(monkeypatch, middle, unfused):
-    options, compile_ = [], jax.stages.Lowered.compile
-    monkeypatch.setattr(
-        jax.stages.Lowered, "compile", lambda *given: options.extend(given[1:]) or compile_(*given)
-    )
+def test_only_a_gradient_through_an_extreme_gets_a_barrier(programs, middle, barriers):
     model = mlp(layers.Lambda(middle), outputs=3, loss="sparse_categorical_crossentropy")
     tfdist.fit(model, X[:32], np.arange(32) % 3, strategy="single", **QUIET)
-    assert list(map(bool, options)) == [unfused]
+    text = programs[0].as_text()
+    assert (" opt-barrier(" in text) == barriers
+    assert "kind=kLoop, calls=%fused_computation" in text
+
+
+@pytest.mark.parametrize("strategy", ["single", "mirrored"])
+def test_a_compiled_gradient_through_a_max_is_that_of_eager_keras(strategy):
+    def build():
+        keras.utils.set_random_seed(0)
+        return models.max_pooled()
+
+    x = np.random.default_rng(0).normal(size=(32, 16, 3)).astype("float32")
+    stock, ours = build(), build()
+    ours.jit_compile = True
+    stock.fit(x, Y[:32], epochs=2, **QUIET)
+    assert tfdist.fit(ours, x, Y[:32], epochs=2, strategy=strategy, **QUIET).plan.xla
+    assert_same_weights(ours, stock)
 
 
 def test_image_augmentation_is_compiled_and_split():

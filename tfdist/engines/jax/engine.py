@@ -13,7 +13,7 @@ from tfdist.data.batch import Batch
 from tfdist.engines import reuse
 from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
-from tfdist.engines.jax.equations import compares_with_extreme
+from tfdist.engines.jax.extremes import compares_with_extreme, with_barriers
 from tfdist.engines.jax.kernels import exact_kernels
 from tfdist.engines.jax.piece_loop import PieceLoop
 from tfdist.engines.jax.rows import prove_split_rules
@@ -71,12 +71,13 @@ class JaxEngine:
         self._model, self._hardware = model, hardware
         self.requested: str | Topology = strategy
         self._offered = choose_strategy(hardware, strategy)
-        self._eager = _reason_to_run_eagerly(model, hardware, self._offered)
+        self._eager = self._reason_to_run_eagerly()
         self._holders: dict[tuple[str, ...], _Holders] = {}
         if compression and self._offered.ranks > 1:
             warn(NO_COMPRESSION)
 
     def inspect(self, workload: Workload) -> StepTraits:
+        self._eager = self._reason_to_run_eagerly()  # a callback may have compiled the model again
         demands = evident_demands(self._model, workload.source)
         act_on(check_step(demands, self._offered, self._hardware))
         return StepTraits(
@@ -125,6 +126,16 @@ class JaxEngine:
                 "no ragged arrays to join them in. Pad the batches to one length."
             )
         return np.concatenate(parts)
+
+    def _reason_to_run_eagerly(self) -> Reason | None:
+        model = self._model
+        if model.run_eagerly:
+            return Why.RUNS_EAGERLY()
+        if jit_obstacle(model):  # for which Keras itself has turned jit_compile off
+            return jit_obstacle(model, _AUGMENTATIONS)
+        # A TPU has no use without the compiler, and these strategies ask for it by name.
+        needs_xla = self._hardware.reached == "TPU" or self.requested in ("mesh", "sharded")
+        return None if model.jit_compile or needs_xla else Why.JIT_COMPILE_OFF()
 
     def _holders_for(self, topology: Topology) -> _Holders:
         # An eager step runs on one device of this process, whatever the topology offers.
@@ -179,18 +190,9 @@ class JaxEngine:
                 loop = PieceLoop(pieces, mesh, new_spare_seed())
             slots = state.slots(flat_state(model, mode))
             extremes = compares_with_extreme if mode == "train" else lambda _: False
-            programs = Programs(pure_step(model, mode, loop, mesh.size > 1), mesh, slots, extremes)
+            step = pure_step(model, mode, loop, mesh.size > 1)
+            if mode == "train" and mesh.platform == "cpu":
+                step = with_barriers(step)
+            programs = Programs(step, mesh, slots, extremes)
             reuse.keep(model, mode, key, programs)
         return programs
-
-
-def _reason_to_run_eagerly(
-    model: keras.Model, hardware: Hardware, topology: Topology
-) -> Reason | None:
-    if model.run_eagerly:
-        return Why.RUNS_EAGERLY()
-    if jit_obstacle(model):  # for which Keras itself has turned jit_compile off
-        return jit_obstacle(model, _AUGMENTATIONS)
-    # A mesh or a TPU has no use without the compiler.
-    alone = topology.replicas == 1 and hardware.reached != "TPU"
-    return Why.JIT_COMPILE_OFF() if alone and not model.jit_compile else None

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 # Primitives that hand the values of their first input on unchanged.
@@ -22,16 +21,3 @@ def all_equations(jaxpr: Any, live_only: bool = False) -> Iterator[Any]:
         for parameter in jax.tree.leaves(equation.params):
             if hasattr(parameter, "eqns"):
                 yield from all_equations(parameter, live_only)
-
-
-def compares_with_extreme(jaxpr: Any) -> bool:
-    """Whether it looks for the elements that equal a max or a min, as their gradients do."""
-    extremes: set[Any] = set()
-    for equation in all_equations(jaxpr, live_only=True):  # a softmax leaves a dead comparison
-        name = equation.primitive.name
-        reads_extreme = any(not isinstance(v, Literal) and v in extremes for v in equation.invars)
-        if reads_extreme and name == "eq":
-            return True
-        if name in ("reduce_max", "reduce_min") or (reads_extreme and name in CARRIERS):
-            extremes.update(equation.outvars)
-    return False

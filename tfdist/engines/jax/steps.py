@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 
 from tfdist.data.batch import Batch, Block
 from tfdist.data.limits import Limit
@@ -19,7 +20,7 @@ from tfdist.engines.mesh.programs import Programs, PureStep
 from tfdist.engines.mesh.state import State
 from tfdist.engines.mesh.steps import MeshStep
 from tfdist.errors import InputError
-from tfdist.model.calls import Mode, same_objects
+from tfdist.model.calls import Mode, resets_as_keras_does, same_objects
 from tfdist.planning.plan import Plan
 
 
@@ -82,9 +83,21 @@ class JaxStep(MeshStep):
         super().__init__(plan, variables, constant, state, programs, device_memory)
         self._model, self._mode, self.loops, self.limits = model, mode, loops, limits
         self._trainable = model.trainable_variables
+        self._resets: tuple[list[keras.Variable], list[np.ndarray]] | None = None
 
     def reset_metrics(self) -> None:
+        if self._resets is not None:
+            variables, values = self._resets
+            for variable, value in zip(
+                variables, jax.device_put(values, may_alias=False), strict=True
+            ):
+                variable.assign(value)
+            return
         self._model.reset_metrics()
+        # Keras's own resets always assign the same values, at the cost of many small steps.
+        if self._programs is not None and resets_as_keras_does(self._model):
+            variables = self._model.metrics_variables
+            self._resets = variables, [np.array(variable.value) for variable in variables]
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
         if self._values is None:

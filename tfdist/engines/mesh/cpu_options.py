@@ -9,8 +9,10 @@ import jax
 
 
 def cpu_options(trains_through_extreme: bool, sharded: bool) -> dict[str, Any]:
-    options, passes_off = {}, []
+    # That pass would remove, before fusion, the barriers that keep the gradient of a max right.
+    options, passes_off = {}, ["cse_barrier_expander"]
     if trains_through_extreme:
+        # With no barrier, as in a step of TensorFlow's, only a step without fusion is safe.
         # XLA fuses a value's arithmetic into each of its readers, and may round each copy
         # differently. The gradient of a max then finds no element that equals the max, and is lost.
         passes_off.append("fusion")
@@ -18,9 +20,7 @@ def cpu_options(trains_through_extreme: bool, sharded: bool) -> dict[str, Any]:
         # Or XLA gathers all weights first, and keeps all gradients whole to sum them at once.
         passes_off.append("cpu-all-reduce-combiner")
         options.update(_frugal_scheduler())
-    if passes_off:
-        options["xla_disable_hlo_passes"] = ",".join(passes_off)
-    return options
+    return options | {"xla_disable_hlo_passes": ",".join(passes_off)}
 
 
 @cache
