@@ -40,17 +40,18 @@ def stand_in(variable: LazyVariable) -> Any:
                 aggregation=variable._map_aggregation(variable.aggregation),
             )
         made._unique_id = f"{variable.name}_{uuid.uuid4()}"
-    else:
-        empty(made)
+    empty(made)
     made.__class__, made.owner = _StandIn, weakref.ref(variable)
     return made
 
 
 def empty(variable: tf.Variable) -> None:
-    """Free its memory, and have a trace that still reads it fail instead of using old values."""
+    """Free its memory. A trace that still reads it fails or gets NaN, and never an old value."""
     with tf.init_scope(), tf.device(variable.device):
         tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
-        nothing = tf.zeros([0], variable.dtype)
+        # A resource cannot be left without a value, and one with no elements would sum to zero.
+        shape = [int(variable.dtype.is_floating)] * (variable.shape.rank + 1)
+        nothing = tf.cast(tf.fill(shape, float("nan")), variable.dtype)
         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=nothing)
 
 

@@ -19,6 +19,7 @@ from tfdist.engines.mesh.programs import Programs
 from tfdist.engines.tf.bridge import internals, trial
 from tfdist.engines.tf.bridge.rewrites import philox
 from tfdist.model.lazy import is_lazy
+from tfdist.model.lazy_tf import held
 
 X, Y = regression(37)
 QUIET = {"batch_size": 8, "verbose": 0, "shuffle": False}
@@ -47,7 +48,9 @@ class Recomputed(layers.Layer):
 
 
 def positive_rows_only(y, predictions):
-    return tf.reduce_sum(tf.square(tf.boolean_mask(y - predictions, y[:, 0] > 0))) / 8
+    """A partial likelihood, as Cox models are often written."""
+    scores = tf.boolean_mask(predictions[:, 0], y[:, 0] > 0)
+    return -tf.reduce_sum(scores - tf.math.log(tf.cumsum(tf.exp(scores)))) / 8
 
 
 def with_functions_that_stablehlo_lacks(x):
@@ -157,6 +160,26 @@ def test_what_xla_cannot_compile_is_named_by_layer_before_training(function, cau
     np.testing.assert_equal(model.get_weights(), before)
 
 
+def test_python_code_is_not_run_on_the_host_where_it_would_see_stale_weights():
+    python = Applies(lambda x: tf.ensure_shape(tf.numpy_function(abs, [x], x.dtype), x.shape))
+    model = keras.Sequential([keras.Input((5,)), python, layers.Dense(1)])
+    with pytest.raises(tfdist.TfdistError, match=r"PyFunc.*mesh-uncompilable"):
+        tfdist.predict(model, X, verbose=0, strategy="mesh")
+
+
+def test_ids_are_counted_on_the_host_and_a_loss_may_call_a_lazy_model():
+    def build():
+        with tfdist.lazy():
+            teacher = keras.Sequential([keras.Input((1,)), layers.Dense(1200)])
+        count = layers.IntegerLookup(vocabulary=[3, 5, 9], output_mode="multi_hot")
+        model = keras.Sequential([keras.Input((2,), dtype="int64"), count, layers.Dense(1)])
+        model.compile("sgd", lambda y, found: tf.reduce_mean((teacher(y) - found) ** 2, axis=1))
+        return model
+
+    ids = np.random.default_rng(0).integers(0, 10, (16, 2))
+    assert_parity(Case(build, (ids, Y[:16]), {"epochs": 1}), MESH._replace(strategy="sharded"))
+
+
 def test_auto_takes_the_mesh_for_a_step_that_replicas_would_run_whole():
     def gram():
         whole = Applies(
@@ -203,6 +226,11 @@ def test_a_lazy_model_is_never_whole_and_a_callbacks_tf_function_sees_each_epoch
     tfdist.fit(ours, X[:32], Y[:32], strategy="sharded", **arguments)
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert all(map(is_lazy, ours.weights[2:7]))
+    assert np.isnan(
+        tf.reduce_sum(
+            tf.raw_ops.ReadVariableOp(resource=held(ours.weights[2]).handle, dtype="float32")
+        )
+    )
     total = sum(v.numpy().nbytes for v in [*ours.weights, *ours.optimizer.variables])
     assert max(state_by_device(ours).values()) < 1.05 * total / DEVICES
     assert_same_weights(ours, stock)

@@ -91,7 +91,11 @@ def host_ops(
         kinds = {node.op for node in _with_called_nodes(op.node_def, library)} - library.keys()
         kinds = {kind for kind in kinds if not kind.startswith(_REPLACED_ON_A_MESH)}
         if reads_text or not all(map(_has_xla_kernel, kinds)):
-            blocked.append(op) if op in from_state else preparing.add(op)
+            # Python code may read any variable, unseen by the graph.
+            reads_state = op in from_state or any("PyFunc" in kind for kind in kinds)
+            blocked.append(op) if reads_state else preparing.add(op)
+        elif op not in from_state and _counts_into_unknown_bins(op):
+            preparing.add(op)
     return preparing, blocked
 
 
@@ -108,6 +112,10 @@ def upstream(
                 *(op.control_inputs if with_order else ()),
             ]
     return found
+
+
+def _counts_into_unknown_bins(op: tf.Operation) -> bool:
+    return op.type.endswith("Bincount") and tf.get_static_value(op.inputs[1]) is None
 
 
 def _library(graph: tf.Graph) -> dict[str, Any]:

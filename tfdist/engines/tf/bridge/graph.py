@@ -77,6 +77,10 @@ class StepGraph:
         self._fed = [t for t in self._arguments if t.name in names or not on_host]
         self._fed += [tensor for tensor in fed.values() if tensor.op.type not in _MEASURES]
         self._measured = [tensor for tensor in fed.values() if tensor.op.type in _MEASURES]
+        for inner, _ in self._others:
+            users = self._device_ops.intersection(inner.consumers())
+            if inner.dtype == tf.resource and users:
+                raise self._refusal(users.pop().name, "a variable is assigned but never read")
         self._host = self._host_function() if on_host else None
         self._lowered: dict[Any, Program] = {}
 
@@ -111,6 +115,10 @@ class StepGraph:
             if any(-1 in result.shape for result in program.results):
                 raise XlaRefused(
                     mesh_refusal("the shape of its result depends on the data's values")
+                )
+            if program.slides_dynamically:
+                raise XlaRefused(
+                    mesh_refusal("a window slides along a size that depends on the data")
                 )
             if program.is_dynamic:
                 shapes = [jax.ShapeDtypeStruct(s.shape, s.dtype.as_numpy_dtype) for s in specs]

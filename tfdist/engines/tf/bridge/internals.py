@@ -45,6 +45,8 @@ class Program(NamedTuple):
     results: list[Any]
     # Whether any size inside it depends on values, as that of `tf.boolean_mask` does.
     is_dynamic: bool = False
+    # Whether a convolution or a pooling slides along such a size, which the padder gets wrong.
+    slides_dynamically: bool = False
 
 
 def lower(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Program:
@@ -64,7 +66,28 @@ def lower(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Progr
     with mlir.make_ir_context():
         converted = ir.Module.parse(hlo_to_stablehlo(hlo))
         results = ir.SymbolTable(converted.operation)["main"].type.results[:count]
-        return Program(hlo, list(map(_shape_of, results)), is_dynamic)
+        return Program(
+            hlo,
+            list(map(_shape_of, results)),
+            is_dynamic,
+            any(map(_slides_dynamically, instructions)),
+        )
+
+
+def _slides_dynamically(instruction: Any) -> bool:
+    shape, window = instruction.shape, instruction.window.dimensions
+    if not (window and any(shape.is_dynamic_dimension)):
+        return False
+    if instruction.opcode == "convolution":
+        axes = instruction.convolution_dimension_numbers.output_spatial_dimensions
+        return any(shape.is_dynamic_dimension[axis] for axis in axes)
+    sliding = (
+        each for each, dynamic in zip(window, shape.is_dynamic_dimension, strict=True) if dynamic
+    )
+    # A running sum keeps its size, and `_keep_dynamic_sizes` sees to that.
+    return any(
+        each.stride > 1 or each.padding_low + each.padding_high != each.size - 1 for each in sliding
+    )
 
 
 def padded(program: Program, rewrites: Mapping[str, Rewrite], arguments: Sequence[Any]) -> Program:
@@ -148,6 +171,9 @@ def _rewrite(context: Any, parent: Any, rewrites: Mapping[str, Rewrite]) -> None
         _rewrite(context, op, rewrites)
         if op.name == "stablehlo.scatter":
             _narrow_indices(context, op)
+        if op.name == "stablehlo.reduce_window":
+            _keep_dynamic_sizes(op)
+            continue
         is_custom = op.name == "stablehlo.custom_call"
         name = op.attributes["call_target_name"].value if is_custom else op.name
         if name == _DYNAMIC_RESHAPE:
@@ -177,6 +203,20 @@ def _reshape_dynamically(mark: Any) -> None:
             stablehlo.dynamic_reshape(mark.result.type, operand, shape)
         )
     mark.erase()
+
+
+def _keep_dynamic_sizes(scan: Any) -> None:
+    """The padder would shorten a running sum by its window, as if that had no padding."""
+    operand, result = scan.operands[0], scan.results[0]
+    axes = [axis for axis in range(result.type.rank) if result.type.is_dynamic_dim(axis)]
+    if axes:
+        with ir.InsertionPoint(scan):
+            sized = scan.clone().results[0]
+            for axis in axes:
+                size = stablehlo.get_dimension_size(operand, axis)
+                sized = stablehlo.set_dimension_size(sized, size, axis)
+        result.replace_all_uses_with(sized)
+        scan.erase()
 
 
 def _widen(product: Any) -> None:

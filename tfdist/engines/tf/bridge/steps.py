@@ -52,6 +52,8 @@ class Bridge:
             placement.refuse_to_split_scoped(model, plan)
         else:
             placement.gather(list(state_of(model, mode).values()))
+        # Such as those of a lazy model that the loss calls.
+        placement.gather([each.owner() for each in survey.untracked if hasattr(each, "owner")])
         lowered, programs = reuse.recall(model, mode, key) or (
             LoweredStep(model, mode, self.mesh, draws, rows),
             None,
