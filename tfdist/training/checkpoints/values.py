@@ -154,7 +154,7 @@ class Decoder:
             values = [self.decode(item, next(olds, MISSING)) for item in saved]
             if isinstance(saved, tuple):
                 return tuple(values)
-            fresh = deque(maxlen=saved.maxlen) if isinstance(saved, deque) else []
+            fresh: Any = deque(maxlen=saved.maxlen) if isinstance(saved, deque) else []
             filled = current if isinstance(current, type(saved)) else fresh
             filled.clear()
             filled.extend(values)
@@ -194,7 +194,7 @@ class Decoder:
             case "named tuple", [_, items] if hasattr(cls, "_fields"):
                 return cls(*self.decode(items, current))
             case "object", [_, attributes] if isinstance(cls, type):
-                target = current if is_same_class else cls.__new__(cls)
+                target = current if is_same_class else object.__new__(cls)
                 self.decode(attributes, vars(target))
                 return target
         raise Unrestorable(name)
