@@ -142,7 +142,7 @@ _Started = tuple[Ranks | None, links.Broadcast, str | None]
 
 def _start_through_tf_config(job: launcher.Job, workers: ModuleType | None) -> _Started:
     if workers is None or not workers.can_start():
-        return None, bytes, workers and "late"
+        return None, bytes, "late" if workers else None
     listed = launcher.tf_config()[0]
     workers.start(listed, job.rank, _prepare_network(job, list(map(launcher.host_of, listed))))
     return _form_team(job, workers.broadcast), workers.broadcast, None
