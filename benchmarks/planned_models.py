@@ -6,6 +6,20 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+# Models, by their function's name, and batches that take a GPU between 0.3 and 1.2 GB.
+GPU_BATCHES = {
+    "mlp": 65536,
+    "wide_mlp": 256,
+    "normalized_mlp": 65536,
+    "cnn": 1024,
+    "strided_cnn": 2048,
+    "resnet": 512,
+    "text_cnn": 1024,
+    "lstm": 4096,
+    "transformer": 1024,
+    "encoder": 512,
+}
+
 
 def mlp() -> keras.Model:
     hidden = [layers.Dense(256, "relu") for _ in range(4)]
@@ -60,6 +74,29 @@ def encoder() -> keras.Model:
         wide = layers.Dense(192, "relu")(hidden)
         hidden = layers.LayerNormalization()(hidden + layers.Dense(96)(wide))
     return _compiled(keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(hidden))))
+
+
+def wide_mlp() -> keras.Model:
+    hidden = [layers.Dense(4096, "relu") for _ in range(4)]
+    return _compiled(keras.Sequential([keras.Input((4096,)), *hidden, layers.Dense(10)]))
+
+
+def resnet(blocks: int = 2, width: int = 32) -> keras.Model:
+    def convolved(x: keras.KerasTensor) -> keras.KerasTensor:
+        convolution = layers.Conv2D(width, 3, padding="same", use_bias=False)
+        return layers.BatchNormalization()(convolution(x))
+
+    images = keras.Input((32, 32, 3))
+    hidden = ops.relu(convolved(images))
+    for _ in range(blocks):
+        hidden = ops.relu(hidden + convolved(ops.relu(convolved(hidden))))
+    return _compiled(keras.Model(images, layers.Dense(10)(layers.GlobalAveragePooling2D()(hidden))))
+
+
+def text_cnn() -> keras.Model:
+    stack = [keras.Input((200,), dtype="int32"), layers.Embedding(50_000, 128)]
+    stack += [layers.Conv1D(128, 5, activation="relu"), layers.GlobalMaxPooling1D()]
+    return _compiled(keras.Sequential([*stack, layers.Dense(10)]))
 
 
 def data_for(model: keras.Model, rows: int) -> tuple[np.ndarray, np.ndarray]:

@@ -12,12 +12,12 @@ from absl import app, flags
 
 import tfdist
 
-_PARTS = flags.DEFINE_list("parts", "memory,time,scale", "Which of the three to run.")
+_PARTS = flags.DEFINE_list("parts", "memory,time,scale", "Which to run; gpu needs jax[cuda12].")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed runs of each model.", lower_bound=1)
 _SECONDS = flags.DEFINE_float("seconds", 10, "Of steps in a timed run.", lower_bound=1)
 _BACKEND = flags.DEFINE_enum("backend", "tensorflow", ["tensorflow", "jax"], "Keras's backend.")
 
-_TOLERANCE = 0.25
+_TOLERANCE, _GPU_TOLERANCE = 0.25, 0.15
 # Models, by their function's name, and their batch sizes.
 _SIZED = {"mlp": 2048, "cnn": 64, "transformer": 32, "normalized_mlp": 2048, "lstm": 256}
 # These had no part in working out the estimate's rules.
@@ -38,6 +38,21 @@ def compare_memory() -> None:
         compiled = compiled_activations(model, *planned_models.data_for(model, rows))
         ratio = planned / compiled
         print(f"{name:<16}{planned / 1e6:11.1f}{compiled / 1e6:9.1f}{ratio:7.2f}{_verdict(ratio)}")
+
+
+def compare_gpu_memory() -> None:
+    from benchmarks import planned_models
+
+    print(f"\n{'Memory on a T4':<16}{'estimate MB':>12}{'XLA MB':>9}{'ratio':>7}")
+    for name, rows in planned_models.GPU_BATCHES.items():
+        with tfdist.lazy():
+            model = getattr(planned_models, name)()
+        plans = [tfdist.plan(model, "T4", batch_size=rows, compiler=each) for each in (False, True)]
+        if not plans[1].compiled:
+            raise SystemExit(" ".join(plans[1].notes))
+        estimate, compiled = (plan.bytes_per_device / 1e6 for plan in plans)
+        verdict = _verdict(estimate / compiled, _GPU_TOLERANCE)
+        print(f"{name:<16}{estimate:12.1f}{compiled:9.1f}{estimate / compiled:7.2f}{verdict}")
 
 
 def compare_time() -> None:
@@ -73,13 +88,13 @@ def plan_at_scale(backend: str) -> tuple[int, float, int]:
     return model.count_params(), time.perf_counter() - began, peak
 
 
-def _verdict(ratio: float) -> str:
-    return f"  within {_TOLERANCE:.0%}: {'met' if abs(ratio - 1) <= _TOLERANCE else 'MISSED'}"
+def _verdict(ratio: float, tolerance: float = _TOLERANCE) -> str:
+    return f"  within {tolerance:.0%}: {'met' if abs(ratio - 1) <= tolerance else 'MISSED'}"
 
 
 def main(_: list[str]) -> None:
-    if unknown := set(_PARTS.value) - {"memory", "time", "scale"}:
-        raise app.UsageError(f"--parts has {', '.join(unknown)}. Name memory, time or scale.")
+    if unknown := set(_PARTS.value) - {"memory", "gpu", "time", "scale"}:
+        raise app.UsageError(f"--parts has {', '.join(unknown)}. Name memory, gpu, time or scale.")
     if "scale" in _PARTS.value:  # first, because a child begins with its parent's peak
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             parameters, seconds, peak = pool.submit(plan_at_scale, _BACKEND.value).result()
@@ -91,6 +106,8 @@ def main(_: list[str]) -> None:
     tfdist.setup(backend=_BACKEND.value)
     if "memory" in _PARTS.value:
         compare_memory()
+    if "gpu" in _PARTS.value:
+        compare_gpu_memory()
     if "time" in _PARTS.value:
         compare_time()
 

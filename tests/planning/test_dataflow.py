@@ -80,3 +80,17 @@ def test_a_deep_block_with_a_skip_connection_costs_what_an_early_one_does():
     assert {use.received for use in most.uses[1:]} == {2 * 8 * 4}
     assert most.traffic.per_row + few.traffic.per_row == 2 * more.traffic.per_row
     assert most.activations == few.activations
+
+
+@pytest.mark.parametrize(("kind", "arrays"), [("costly", 3), ("lengthy", 4)])
+def test_a_gpu_repeats_all_but_lengthy_work_instead_of_keeping_its_result(kind, arrays):
+    x, product, active, scaled, later, last = (Value((ROWS, 8), 4) for _ in range(6))
+    steps = [
+        Operation("kernel", [x], [product]),
+        Operation(kind, [product], [active]),
+        Operation("cheap", [active], [scaled]),
+        Operation("kernel", [scaled], [later]),
+        Operation("cheap", [later, active, product], [last]),
+    ]
+    found = profile(Dataflow(ROWS, [], steps, outputs=[last]))
+    assert found.activations.per_row + found.gpu_surplus == arrays * 8 * 4

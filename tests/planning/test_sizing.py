@@ -7,6 +7,7 @@ import pytest
 from tfdist.hardware.catalogue import load_catalogue
 from tfdist.hardware.description import Hardware
 from tfdist.planning.dataflow import Growth, Profile, Use
+from tfdist.planning.layouts import tiled_bytes
 from tfdist.planning.memory import Array, Footprint, Layout
 from tfdist.planning.plan import POOLED, Memory
 from tfdist.planning.remedies import too_large
@@ -70,7 +71,9 @@ def test_a_model_is_split_only_if_micro_batches_cannot_save_it(
 
 
 def test_ranks_are_sharded_on_a_mesh_of_all_their_devices_and_never_pipelined():
-    ranks = gpus(2, 300, "tensorflow", launcher="Open MPI", processes=4, joined=("multi_worker", "mesh"))
+    ranks = gpus(
+        2, 300, "tensorflow", launcher="Open MPI", processes=4, joined=("multi_worker", "mesh")
+    )
     plan = sized(ranks).topology
     assert (plan.strategy, plan.bridged, plan.ranks, plan.replicas) == ("sharded", True, 4, 8)
     assert not sized(replace(ranks, joined=("multi_worker",))).fits
@@ -133,3 +136,16 @@ def test_a_refusal_does_not_blame_activations_that_a_pipeline_has_room_for():
     model = replace(model, variable_dtype="bfloat16")
     plan = choose_strategy(hardware, "auto")
     assert too_large(model, plan, hardware, 256, POOLED, ()).fix.startswith("Use a smaller model")
+
+
+@pytest.mark.parametrize(
+    ("shape", "itemsize", "expected"),
+    [
+        ((1024, 256), 4, 1024 * 256 * 4),
+        ((1001, 10), 4, 1008 * 128 * 4),
+        ((1000,), 4, 4096),
+        ((60, 28, 28, 1), 1, 60 * 28 * 32 * 128),
+    ],
+)
+def test_a_tpu_pads_the_last_two_axes_to_its_tiles(shape, itemsize, expected):
+    assert tiled_bytes(shape, itemsize) == expected

@@ -39,6 +39,8 @@ def define_flags(values: flags.FlagValues) -> None:
     _fit.define_list("price", None, price, flag_values=values)
     for name, text in _SIZE_FLAGS.items():
         flags.DEFINE_integer(name, None, text, lower_bound=1, flag_values=values)
+    compiler = "Ask XLA's CUDA compiler for a GPU's memory. Default: if installed, and quick."
+    flags.DEFINE_boolean("compiler", None, compiler, flag_values=values)
     backend = "tensorflow or jax. Default: the one that tfdist.setup() would load."
     flags.DEFINE_enum("backend", None, BACKENDS, backend, flag_values=values)
     cpu_devices = "Take this machine to have so many logical CPU devices."
@@ -59,6 +61,7 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
         values.rows or getattr(config, "rows", None),
         values.epochs or sizes.epochs,
         _prices(values.price),
+        values.compiler,
     )
     if isinstance(config, ModelConfig):
         plans = _plan_function(config, path, query, values)

@@ -35,6 +35,9 @@ class Device:
     memory_gb_per_s: float
     link_gb_per_s: float | None = None
     watts: float | None = None
+    # With both, XLA can compile for an NVIDIA GPU that is not there.
+    compute_capability: float | None = None
+    multiprocessors: int | None = None
 
     def tflops(self, dtype: str) -> float:
         halves = {"float16": self.tflops_float16, "bfloat16": self.tflops_bfloat16}
@@ -48,11 +51,11 @@ class Machine:
     count: int
 
     def hardware(self, backend: str) -> Hardware:
-        """As it would be found. On hosted TPUs only JAX reaches the chip."""
+        """As it would be found, with JAX installed beside TensorFlow."""
         kind = self.device.kind
         names = tuple(f"{kind}:{index}" for index in range(self.count))
         return Hardware(
-            backend="jax" if kind == "TPU" else backend,
+            backend=backend,
             accelerators=() if names == ("CPU:0",) else names,
             device_memory=int(self.device.memory * USABLE_SHARE),
         )
@@ -152,6 +155,11 @@ def _figure(name: str, value: Any, where: str) -> Any:
     elif name == "memory":
         has_unit = isinstance(value, str) and not value.strip().isdigit()
         figure, expected = has_unit and parse_bytes(value), "a size with its unit, as in 16 GiB"
+    elif name == "multiprocessors":
+        figure, expected = type(value) is int and 0 < value < 2**16 and value, "a count, as in 40"
+    elif name == "compute_capability":
+        is_version = type(value) in (int, float) and 1 <= value < 30 and round(value, 1) == value
+        figure, expected = is_version and value, "a number such as 7.5"
     else:
         is_number = type(value) in (int, float) and 0 < value < math.inf
         figure, expected = is_number and value, "a number above 0"

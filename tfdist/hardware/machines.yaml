@@ -2,6 +2,7 @@
 # Each figure is for one device, as a backend lists them, and is the peak that its source gives.
 #   tflops_*: dense matrix products. A missing half precision runs at the speed of float32.
 #   link_gb_per_s: to the other devices, one way.
+#   compute_capability, multiprocessors: what XLA needs to compile for a GPU that is not there.
 devices:
   CPU:
     kind: CPU
@@ -16,6 +17,8 @@ devices:
     memory_gb_per_s: {value: 320, source: *t4}
     link_gb_per_s: {value: 15.7, source: &pcie "PCIe 3.0 x16: https://hpc-notes.pages.dev/reference/pcie"}
     watts: {value: 70, source: *t4}
+    compute_capability: {value: 7.5, source: &chips "https://sysrqmts.com/gpus/compare/nvidia-a100-sxm4-40-gb-vs-nvidia-tesla-t4"}
+    multiprocessors: {value: 40, source: *chips}
   P100:
     kind: GPU
     memory: {value: 16 GiB, source: &p100 "https://tech4gamers.com/nvidia-tesla-p100-will-be-available-in-two-variants-of-16gb-12gb-hbm2/"}
@@ -24,6 +27,8 @@ devices:
     memory_gb_per_s: {value: 732, source: &dell "Dell EMC Ready Solutions for AI, page 17: http://www.manualshelf.com/manual/dell/high-performance-computing-solution-resources/reference-guide-english/page-17.html"}
     link_gb_per_s: {value: 15.7, source: *pcie}
     watts: {value: 250, source: *p100}
+    compute_capability: {value: 6.0, source: &cuda "NVIDIA's list: https://developer.nvidia.com/cuda-gpus"}
+    multiprocessors: {value: 56, source: "3,584 cores, at 64 each: https://hmc-tech.com/gpu/nvidia-t4-vs-nvidia-tesla-p100-sxm"}
   V100:
     kind: GPU
     memory: {value: 16 GiB, source: &v100 "https://www.techrival.com/nvidia-volta-tesla-v100-cards-detailed-150w-single-slot-300w-dual-slot-gv100-powered-pcie-accelerators/"}
@@ -32,6 +37,8 @@ devices:
     memory_gb_per_s: {value: 900, source: *dell}
     link_gb_per_s: {value: 150, source: *dell}
     watts: {value: 300, source: *dell}
+    compute_capability: {value: 7.0, source: *cuda}
+    multiprocessors: {value: 80, source: "https://sysrqmts.com/es/gpus/compare/nvidia-tesla-t4-vs-nvidia-tesla-v100-sxm3-32-gb"}
   A100:
     kind: GPU
     memory: {value: 40 GiB, source: &a100 "https://glennklockwood.com/garden/processors/A100"}
@@ -41,6 +48,8 @@ devices:
     memory_gb_per_s: {value: 1555, source: *a100}
     link_gb_per_s: &nvlink3 {value: 300, source: *a100}
     watts: &a100_watts {value: 400, source: *a100}
+    compute_capability: &ampere {value: 8.0, source: *chips}
+    multiprocessors: &a100_units {value: 108, source: *chips}
   A100-80GB:
     kind: GPU
     memory: {value: 80 GiB, source: *a100}
@@ -50,6 +59,8 @@ devices:
     memory_gb_per_s: {value: 2039, source: "https://www.thundercompute.com/blog/nvidia-a100-specs-full-guide"}
     link_gb_per_s: *nvlink3
     watts: *a100_watts
+    compute_capability: *ampere
+    multiprocessors: *a100_units
   TPU-v3:
     kind: TPU
     memory: {value: 16 GiB, source: &v3 "Half of a chip's, which has two cores: https://cloud.google.com/tpu/docs/v3"}

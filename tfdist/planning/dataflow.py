@@ -14,12 +14,15 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 # A view shares its input's memory. Cheap element-wise work may be repeated in each reader; costly
-# work is fused into a sole reader only. A reduction can take in such work; a kernel cannot.
-Kind = Literal["view", "cheap", "costly", "reduction", "kernel"]
-_ELEMENT_WISE = ("cheap", "costly")
+# work is fused into a sole reader only, as is lengthy work, such as the polynomial for an error
+# function. A reduction can take in such work; a kernel cannot.
+Kind = Literal["view", "cheap", "costly", "lengthy", "reduction", "kernel"]
+_ELEMENT_WISE = ("cheap", "costly", "lengthy")
 _FUSING = (*_ELEMENT_WISE, "reduction")
 # On a CPU, XLA fuses only cheap work, and hands reductions to a library.
-_ON_A_CPU: dict[Kind, Kind] = {"costly": "reduction", "reduction": "kernel"}
+_ON_A_CPU: dict[Kind, Kind] = {"costly": "reduction", "lengthy": "reduction", "reduction": "kernel"}
+# On a GPU, it repeats even costly work to save a trip to memory.
+_ON_A_GPU: dict[Kind, Kind] = {"costly": "cheap"}
 
 
 class Growth(NamedTuple):
@@ -47,6 +50,8 @@ class Operation:
     launches: int = 1
     # Bytes that XLA needs beside it on a CPU, where it has no kernel of its own for this.
     cpu_scratch: int = 0
+    # And on a GPU, where the gradient of a max pooling reads a copy of the input.
+    gpu_scratch: int = 0
 
 
 @dataclass
@@ -88,11 +93,14 @@ class Profile:
     kernels: int
     written_kernels: int
     uses: tuple[Use, ...]
+    # The bytes of a row that XLA takes on a GPU beyond `activations`. It may take fewer.
+    gpu_surplus: float = 0
 
 
-def unpooling_scratch(pooled_from: Value) -> int:
-    """XLA on a CPU finds where each maximum came from with a grid of int32 for every axis."""
-    return math.prod(pooled_from.shape) * len(pooled_from.shape) * 4
+def unpooling_scratch(pooled_from: Value) -> tuple[int, int]:
+    """On a CPU, where XLA finds each maximum with a grid of int32 for every axis, and on a GPU."""
+    values = _values(pooled_from)
+    return values * len(pooled_from.shape) * 4, values * pooled_from.itemsize
 
 
 def profile(flow: Dataflow) -> Profile:
@@ -127,6 +135,7 @@ def profile(flow: Dataflow) -> Profile:
         kernels=sum(kernel.launches for kernel in kernels),
         written_kernels=len(kernels),
         uses=_uses(flow, forward, dict(zip(kernels, live, strict=True)), peak.per_row, received),
+        gpu_surplus=_gpu_row_bytes(operations, kept, gradients, flow.rows) - peak.per_row,
     )
 
 
@@ -182,6 +191,15 @@ def _merges(operation: Operation) -> bool:
     """As a skip connection's sum does. Repeated, it would have each layer read all before it."""
     size = _values(operation.outputs[0]) * operation.outputs[0].itemsize
     return sum(_values(value) * value.itemsize >= size for value in set(operation.inputs)) > 1
+
+
+def _gpu_row_bytes(
+    operations: list[Operation], results: set[Value], apart: set[Value], rows: int
+) -> float:
+    bolder = [replace(each, kind=_ON_A_GPU.get(each.kind, each.kind)) for each in operations]
+    live = _live_bytes(_fused(bolder, results, repeats=True), apart, rows)
+    scratch = sum(_growth(each.gpu_scratch, rows).per_row for each in operations)
+    return max((each.per_row for each in live), default=0) + scratch
 
 
 def _cpu_kernels(

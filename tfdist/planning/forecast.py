@@ -37,13 +37,24 @@ def layout_of(plan: Plan, facts: Facts) -> Layout:
 
 
 def forecast_memory(
-    hardware: Hardware, facts: Facts, plan: Plan, run: Run, others: Iterable[Machine]
+    hardware: Hardware,
+    facts: Facts,
+    plan: Plan,
+    run: Run,
+    others: Iterable[Machine],
+    compiled_peak: int | None = None,
 ) -> Forecast:
     """The memory that the plan needs. If it does not fit, a note may name one of `others`."""
     room, layout = hardware.device_memory, layout_of(plan, facts)
     memory, notes = layout.memory(run.batch_size, plan.micro_batch_size), []
+    estimate = memory.total
+    if compiled_peak is not None:
+        rest = compiled_peak - memory.weights - memory.optimizer
+        memory = memory._replace(gradients=0, activations=rest)
     fits = None if room is None else memory.total <= room
-    if fits is False:
+    if fits is False and estimate <= (room or 0):  # the remedies would rest on that estimate
+        notes.append("It does not fit. Lower the batch size, or take more devices.")
+    elif fits is False:
         topology = first_topology(hardware, facts, Request())
         remedies = what_would_fit(layout.footprint, topology, hardware, facts.rows, POOLED, others)
         notes.append(f"It does not fit. {remedies}")
@@ -51,6 +62,7 @@ def forecast_memory(
         batch_size=run.batch_size,
         steps=run.steps,
         memory=memory,
+        compiled=compiled_peak is not None,
         device_memory=room,
         fits=fits,
         largest_batch=largest_batch(layout, room) if room and facts.footprint.profile else None,

@@ -16,6 +16,7 @@ _MEMORY_SLACK = 1.05
 _WORTH_PADDING_VALUES = 4096
 # Itself, its gradient, and Adam's two moments.
 _COPIES_OF_A_TRAINED_WEIGHT = 4
+_TILE_ROWS, _TILE_COLUMNS = 8, 128
 
 
 def shard_axis(shape: Sequence[int], count: int) -> int | None:
@@ -33,6 +34,16 @@ def shard_shape(shape: Sequence[int], count: int) -> tuple[int, ...]:
     """What one device holds."""
     split = shard_axis(shape, count)
     return tuple(-(-size // count) if axis == split else size for axis, size in enumerate(shape))
+
+
+def tiled_bytes(shape: Sequence[int], itemsize: int) -> int:
+    """The most bytes that an array takes on a TPU, which pads its last two axes to whole tiles."""
+    tile_rows = _TILE_ROWS * max(1, 4 // itemsize)  # narrow values share a 32-bit word
+    if len(shape) < 2:
+        return _rounded_up(math.prod(shape), tile_rows * _TILE_COLUMNS) * itemsize
+    *leading, rows, columns = shape
+    tiled = _rounded_up(rows, tile_rows) * _rounded_up(columns, _TILE_COLUMNS)
+    return math.prod(leading) * tiled * itemsize
 
 
 def stages(weights: Sequence[Array], uses: Sequence[Use], count: int) -> list[int]:
@@ -86,3 +97,7 @@ def _best_cut(
             if choice := min(options, default=None):
                 best[end] = choice[0], [*earlier[choice[1]][1], end]
     return best[len(cost) - 1]
+
+
+def _rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

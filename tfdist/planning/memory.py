@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tfdist.hardware.description import is_cpu
+from tfdist.hardware.description import is_cpu, kind_of
 from tfdist.planning.dataflow import Profile
 from tfdist.planning.layouts import shard_shape, stages
 from tfdist.planning.plan import Memory, Topology
@@ -153,6 +153,8 @@ def _lay_out(footprint: Footprint, topology: Topology) -> list[_Share]:
             whole.per_row += profile.unfused_scratch
         elif is_cpu(topology.devices[0]):
             whole.per_row += profile.cpu_scratch
+        elif kind_of(topology.devices[0]) == "GPU":  # the step copies its rows out of the block
+            whole.per_row += profile.gpu_surplus + footprint.row_bytes
     if topology.strategy == "pipeline":
         return _stages(footprint, count, whole)
     if topology.strategy == "sharded":

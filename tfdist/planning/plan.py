@@ -83,6 +83,8 @@ class Forecast:
     steps: int | None = None
     # What the fullest device needs, and what it may use.
     memory: Memory | None = None
+    # Whether its total is the compiler's, which counts gradients among the activations.
+    compiled: bool = False
     device_memory: int | None = None
     fits: bool | None = None
     largest_batch: int | None = None

@@ -15,10 +15,12 @@ from benchmarks import planned_models
 from benchmarks.compiler_figure import compiled_activations
 from tests.support import ON_TENSORFLOW, mlp, quick_mlp, regression, two_output_model
 from tfdist.hardware.catalogue import Device
+from tfdist.hardware.description import Builds
 from tfdist.model.lazy import is_lazy
 from tfdist.planning.plan import POOLED
 from tfdist.survival import DeepHit, DeepHitLoss
-from tfdist.training.planner import planning, timing
+from tfdist.training.planner import compiling, planning, timing
+from tfdist.training.planner.query import Query
 
 P100 = "kaggle-p100"
 
@@ -126,6 +128,34 @@ def test_a_recurrent_layer_works_once_for_each_position():
     assert planned(400) == pytest.approx(4 * planned(100), rel=0.05)
 
 
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="JAX's trace has the reserve space's own size")
+def test_cudnn_keeps_its_gates_for_each_position():
+    import tensorflow as tf
+
+    class Cudnn(layers.Layer):
+        def build(self, shape):
+            self.flat = self.add_weight((4 * 16 * (8 + 16 + 2),))
+
+        def call(self, x):
+            state = tf.zeros((1, tf.shape(x)[0], 16))
+            arguments = {"input_h": state, "input_c": state, "params": self.flat.value}
+            return tf.raw_ops.CudnnRNN(input=tf.transpose(x, (1, 0, 2)), **arguments)[0][-1]
+
+    model = keras.Sequential([keras.Input((100, 8)), Cudnn()])
+    model.compile("sgd", "mse")
+    # The outputs, their gradients, four gates and the cell's state.
+    least = 32 * 100 * 16 * 4 * 7
+    assert least < tfdist.plan(model, "kaggle-cpu").memory.activations < 1.5 * least
+
+
+def test_the_compiler_cannot_be_asked_for_without_its_plugin(monkeypatch):
+    monkeypatch.setattr(compiling, "find_builds", lambda _: Builds())
+    with pytest.raises(tfdist.TfdistError, match=r"jax\[cuda12\]"):
+        planning.plan_machines(mlp(), Query.checked(P100, 32, None, 1, None, compiler=True))
+    with pytest.raises(tfdist.TfdistError, match="compiler is 'yes'"):
+        Query.checked(P100, 32, None, 1, None, compiler="yes")
+
+
 def test_training_goes_as_if_no_plan_had_been_made():
     def trained(planned):
         middle = layers.Dropout(0.3, seed=1), layers.BatchNormalization()
@@ -185,12 +215,13 @@ def test_several_machines_come_side_by_side_each_with_its_price():
     choices = [(plan.strategy, plan.replicas) for plan in plans]
     assert choices == [("single", 1), ("single", 1), ("single", 1), ("tpu", 8)]
     assert "too small to gain" in plans[1].reason
-    assert plans[3].backend == "jax" and all(plan.xla for plan in plans[1:])
+    assert plans[3].backend == keras.backend.backend() and plans[3].bridged == ON_TENSORFLOW
+    assert all(plan.xla for plan in plans[1:])
     assert (plans[0].cost, plans[2].cost) == (None, (0, 0))
     assert plans[1].cost == pytest.approx([2 * seconds / 3600 for seconds in plans[1].seconds])
     heading, _, machines, *_ = str(plans).splitlines()
     assert heading == "64 steps of 32 rows" and machines.split() == ["Machine", *names]
-    assert str(plans).count("an estimate") == 4
+    assert str(plans).count("an estimate") == 8  # of memory, and of time
 
 
 def test_a_step_with_enough_work_is_planned_on_both_gpus():

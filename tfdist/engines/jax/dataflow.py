@@ -20,8 +20,9 @@ _NAMES: dict[Kind, str] = {
         convert_element_type dynamic_slice eq floor ge gt integer_pow iota is_finite le lt max min
         mul ne neg not or pad rev round select_n shift_left shift_right_logical sign slice split
         square sub transpose xor""",
-    "costly": """cos div erf erf_inv erfc exp exp2 expm1 gather log log1p logistic pow random_bits
+    "costly": """cos div exp exp2 expm1 gather log log1p logistic pow random_bits
         rem rsqrt sin sqrt tanh""",
+    "lengthy": "erf erf_inv erfc",
     "reduction": "argmax reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
@@ -80,8 +81,8 @@ def _translate(jaxpr: Any, inputs: list[Value], operations: list[Operation]) -> 
         flops = turns * sum(each.flops for each in inner) + _flops(equation)
         launches = turns * sum(each.launches for each in inner if each.kind == "kernel") or 1
         outputs = list(map(find, equation.outvars))
-        kind, scratch = _KINDS.get(name, "kernel"), _cpu_scratch(name, outputs)
-        operations.append(Operation(kind, given, outputs, flops, launches, scratch))
+        kind, scratch = _KINDS.get(name, "kernel"), _scratch(name, outputs)
+        operations.append(Operation(kind, given, outputs, flops, launches, *scratch))
     return list(map(find, jaxpr.outvars))
 
 
@@ -90,10 +91,11 @@ def _value(variable: Any) -> Value:
     return Value(tuple(getattr(variable.aval, "shape", ())), getattr(dtype, "itemsize", 0))
 
 
-def _cpu_scratch(name: str, outputs: list[Value]) -> int:
+def _scratch(name: str, outputs: list[Value]) -> tuple[int, int]:
+    """On a CPU, and on a GPU."""
     if name == "random_bits":  # a loop leaves two words for each value, which its readers combine
-        return math.prod(outputs[0].shape) * 4
-    return unpooling_scratch(outputs[0]) if name == "select_and_scatter_add" else 0
+        return math.prod(outputs[0].shape) * 4, 0
+    return unpooling_scratch(outputs[0]) if name == "select_and_scatter_add" else (0, 0)
 
 
 def _flops(equation: Any) -> int:

@@ -18,7 +18,7 @@ from tfdist.engines.jax.equations import CARRIERS, all_equations
 from tfdist.engines.jax.kernels import refuse_splash_attention
 from tfdist.engines.jax.steps import flat_state, stateless_step
 from tfdist.errors import CheckError, Finding
-from tfdist.model.calls import Mode, build_optimizer, call_model, has_own_step
+from tfdist.model.calls import Mode, call_model, has_own_step
 from tfdist.model.outputs import checked_loss
 from tfdist.model.refusal import DATA_ERRORS, model_errors, refusal
 from tfdist.planning.step_checks import OR_TENSORFLOW
@@ -64,7 +64,7 @@ def survey_step(
             raise
         raise refusal(model, example, prefix, error)  # noqa: B904  # it sets its own cause
     if mode == "train":
-        build_optimizer(model)
+        _build_optimizer(model)
     if traced is None:
         return Survey()
     refuse_splash_attention(traced.jaxpr)
@@ -83,6 +83,12 @@ def _refuse_tensorflow_calls(error: BaseException | None) -> None:
             fix = f"Write it with `keras.ops`. {OR_TENSORFLOW}"
             raise CheckError(Finding("step-needs-tensorflow", "error", cause, fix)) from error
         error = error.__cause__ or error.__context__
+
+
+def _build_optimizer(model: keras.Model) -> None:
+    """Keras's step for JAX needs it built even if the model has nothing to train."""
+    if model.optimizer is not None and not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
 
 
 def _require_stateless_step(model: keras.Model, mode: Mode) -> None:
@@ -110,7 +116,7 @@ def _refuse_updated_metrics(model: keras.Model, scope: keras.StatelessScope) -> 
 
 def _trace_own_step(model: keras.Model, mode: Mode, batch: Batch, eager: bool) -> Any:
     if mode == "train":
-        build_optimizer(model)
+        _build_optimizer(model)
 
     def step(batch: Batch) -> Any:
         return stateless_step(model, mode, [v.value for v in flat_state(model, mode)], batch)

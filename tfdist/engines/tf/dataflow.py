@@ -26,15 +26,18 @@ _NAMES: dict[Kind, str] = {
         ReluGrad ReverseV2 Round RsqrtGrad Select SelectV2 SigmoidGrad Sign Slice Split SplitV
         Square SquaredDifference StridedSlice StridedSliceGrad Sub TanhGrad Tile Transpose Unpack
         ZerosLike""",
-    "costly": """Cos DivNoNan Elu EluGrad Erf Erfc Exp Expm1 GatherV2 Log Log1p Pow RealDiv
+    "costly": """Cos DivNoNan Elu EluGrad Exp Expm1 GatherV2 Log Log1p Pow RealDiv
         Reciprocal Rsqrt Selu SeluGrad Sigmoid Sin Softplus SoftplusGrad Sqrt SqrtGrad
         StatelessRandomUniformV2 Tanh""",
+    "lengthy": "Erf Erfc",
     "reduction": "All Any ArgMax BiasAddGrad Max Mean Min Prod Sum",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 # They read a shape and no data, so they keep nothing alive.
 _SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 _UNPOOLING = {"MaxPoolGrad", "MaxPool3DGrad"}
+# Assumed, since only cuDNN can tell: for each output value it keeps the gates and the cell's state.
+_RESERVED_VALUES = {b"lstm": 5, b"gru": 4}
 
 
 def trace_dataflow(pure: PureModel, mode: Mode, example: Batch, rows: int) -> Dataflow:
@@ -91,10 +94,12 @@ class _Translator:
         outputs = self.find(op.outputs)
         if op.type.endswith("While"):
             return self._loop(op, inputs, outputs)
-        scratch = unpooling_scratch(outputs[0]) if op.type in _UNPOOLING else 0
+        if op.type in ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"):
+            _size_cudnn_rnn(op, outputs[3])
+        scratch = unpooling_scratch(outputs[0]) if op.type in _UNPOOLING else (0, 0)
         if op.type.endswith("SoftmaxCrossEntropyWithLogits"):  # XLA keeps the shifted logits
-            scratch = math.prod(inputs[0].shape) * inputs[0].itemsize
-        return Operation(_KINDS.get(op.type, "kernel"), inputs, outputs, _flops(op), 1, scratch)
+            scratch = math.prod(inputs[0].shape) * inputs[0].itemsize, 0
+        return Operation(_KINDS.get(op.type, "kernel"), inputs, outputs, _flops(op), 1, *scratch)
 
     def _loop(self, op: Any, inputs: list[Value], outputs: list[Value]) -> Operation:
         """Each turn adds to lists, which the backward loop reads. A list shows no size itself."""
@@ -109,6 +114,12 @@ class _Translator:
         launches = sum(each.launches for each in inner if each.kind == "kernel")
         flops = sum(each.flops for each in inner)
         return Operation("kernel", inputs, outputs, turns * flops, turns * launches)
+
+
+def _size_cudnn_rnn(op: Any, reserve: Value) -> None:
+    """Give a shape to the space that the backward pass reads, which the graph leaves open."""
+    kept = _RESERVED_VALUES.get(op.get_attr("rnn_mode"), 1) * op.get_attr("is_training")
+    reserve.shape = (kept, *_shape(op.outputs[0]))
 
 
 def _turns(loop: Any) -> int:
@@ -153,6 +164,9 @@ def _flops(op: Any) -> int:
         left, result = _shape(op.inputs[0]), _shape(op.outputs[0])
         transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
         return 2 * math.prod(result) * (left[-2 if transposed else -1] if left else 1)
+    if op.type.startswith("CudnnRNN") and "Params" not in op.type and "Canonical" not in op.type:
+        cells = math.prod(_shape(op.inputs[0])[:2])
+        return (4 if "Backprop" in op.type else 2) * cells * math.prod(_shape(op.inputs[3]))
     if op.type.startswith(("Conv2D", "Conv3D", "DepthwiseConv")):
         kernel = _shape(op.outputs[0] if "BackpropFilter" in op.type else op.inputs[1])
         result = _shape(op.inputs[2] if "Backprop" in op.type else op.outputs[0])

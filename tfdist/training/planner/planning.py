@@ -41,6 +41,7 @@ from tfdist.planning.splitting import SplitFacts
 from tfdist.training import arguments
 from tfdist.training.call import hardware_for
 from tfdist.training.inspection import completed, inspect_model, with_profile
+from tfdist.training.planner.compiling import Answer, Compiler
 from tfdist.training.planner.made_up import made_up_rows
 from tfdist.training.planner.query import Query
 from tfdist.training.planner.timing import Timing, probe_device, time_steps
@@ -88,8 +89,11 @@ def plan_machines(
 
 
 def _plan_each(subject: _Subject, query: Query) -> Plans:
+    compiler = Compiler(subject.twin, subject.example, query)
     return Plans(
-        _plan_named(subject, query, machine) if machine else _plan_here(subject, query)
+        _plan_named(subject, query, compiler, machine)
+        if machine
+        else _plan_here(subject, query, compiler)
         for machine in query.machines.values()
     )
 
@@ -132,23 +136,27 @@ def _building_for(model: keras.Model) -> AbstractContextManager[Any]:
     return lazy()
 
 
-def _plan_named(subject: _Subject, query: Query, machine: Machine) -> Plan:
+def _plan_named(subject: _Subject, query: Query, compiler: Compiler, machine: Machine) -> Plan:
     backend, facts = keras.backend.backend(), subject.facts
-    hardware = replace(machine.hardware(backend), backend=backend)
+    hardware = machine.hardware(backend)
     # Keras turns XLA on as it compiles a model beside an accelerator.
     if machine.device.kind != "CPU" and not jit_obstacle(subject.twin):
         facts = replace(facts, footprint=replace(facts.footprint, jit_compile=True))
-    facts, plan = _decided(subject, facts, hardware, query.run)
-    forecast = _memory(subject, query, hardware, facts, plan, machine.name)
+    answer = compiler.ask(hardware, *_decided(subject, facts, hardware, query.run), machine.device)
+    facts, plan = answer.facts, answer.plan
+    forecast = _memory(subject, query, hardware, answer, machine.name)
     if forecast.fits and facts.footprint.profile:
         forecast = with_estimate(forecast, facts, plan, query.run, machine.device)
     return _billed(plan, forecast, machine.device.watts, query)
 
 
-def _plan_here(subject: _Subject, query: Query) -> Plan:
+def _plan_here(subject: _Subject, query: Query, compiler: Compiler) -> Plan:
     hardware, run = hardware_for("auto"), query.run
-    facts, plan = _decided(subject, subject.facts, hardware, run)
-    forecast = _memory(subject, query, hardware, facts, plan, HERE)
+    gpu = hardware.reached == "GPU" and hardware.gpus
+    device = query.catalogue.device_called(gpu[0].name) if gpu else None
+    answer = compiler.ask(hardware, *_decided(subject, subject.facts, hardware, run), device)
+    facts, plan = answer.facts, answer.plan
+    forecast = _memory(subject, query, hardware, answer, HERE)
     if forecast.fits is not False:
         forecast, timing = _timed(subject, facts, plan, forecast, run)
         if timing:
@@ -156,12 +164,10 @@ def _plan_here(subject: _Subject, query: Query) -> Plan:
             facts = replace(
                 facts,
                 traits=found.traits,
-                ran_out_at=found.ran_out_at,
+                ran_out_at=found.ran_out_at or facts.ran_out_at,
                 xla_refused=found.xla_refused,
             )
             facts, plan = _decided(subject, facts, hardware, run)
-    gpu = hardware.reached == "GPU" and hardware.gpus
-    device = query.catalogue.device_called(gpu[0].name) if gpu else None
     return _billed(plan, forecast, device.watts if device else None, query)
 
 
@@ -173,10 +179,10 @@ def _decided(subject: _Subject, facts: Facts, hardware: Hardware, run: Run) -> t
 
 
 def _memory(
-    subject: _Subject, query: Query, hardware: Hardware, facts: Facts, plan: Plan, name: str
+    subject: _Subject, query: Query, hardware: Hardware, answer: Answer, name: str
 ) -> Forecast:
-    notes = []
-    if obstacle := facts.profile_obstacle:
+    facts, plan, notes = answer.facts, answer.plan, list(answer.notes)
+    if (obstacle := facts.profile_obstacle) and answer.peak is None:
         notes.append(f"It needs more memory than is shown: {Why.NOT_ESTIMATED(obstacle)}.")
     if hardware.backend == "jax" and any(map(is_text, subject.example.arrays())):
         notes.append("JAX cannot hold text, so the model must be given ids there.")
@@ -184,7 +190,7 @@ def _memory(
         notes.append(f"{Why.RUNS_WHOLE(plan.split_share, Listing(plan.unproven))}.")
     # Beside other machines, the table itself shows those that would fit.
     others = query.catalogue.machines.values() if len(query.machines) == 1 else ()
-    forecast = forecast_memory(hardware, facts, plan, query.run, others)
+    forecast = forecast_memory(hardware, facts, plan, query.run, others, answer.peak)
     precision = main_policy(subject.twin).name
     return replace(forecast, machine=name, precision=precision, notes=(*notes, *forecast.notes))
 

@@ -22,9 +22,21 @@ class Query:
     machines: dict[str, Machine | None]
     prices: dict[str, float]
     run: Run
+    # Whether to ask the CUDA compiler. None asks where it is installed and will be quick.
+    compiler: bool | None = None
 
     @classmethod
-    def checked(cls, hardware: Any, batch_size: Any, rows: Any, epochs: Any, price: Any) -> Query:
+    def checked(
+        cls,
+        hardware: Any,
+        batch_size: Any,
+        rows: Any,
+        epochs: Any,
+        price: Any,
+        compiler: Any = None,
+    ) -> Query:
+        if not isinstance(compiler, bool | None):
+            raise InputError(f"compiler is {compiler!r}. Pass True, False or None.")
         catalogue = load_catalogue()
         names = hardware if isinstance(hardware, list | tuple) else [hardware]
         if not names:
@@ -33,7 +45,7 @@ class Query:
         batch_size = _count("batch_size", batch_size)
         rows = batch_size if rows is None else _count("rows", rows)
         run = Run(min(batch_size, rows), rows, _count("epochs", epochs))
-        return cls(catalogue, machines, _prices(price, list(machines), catalogue), run)
+        return cls(catalogue, machines, _prices(price, list(machines), catalogue), run, compiler)
 
 
 def _find(name: Any, catalogue: Catalogue) -> tuple[str, Machine | None]:
