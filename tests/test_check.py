@@ -9,7 +9,7 @@ import pytest
 import tfdist
 from tests import machines
 from tests.parity.oracle import Batches
-from tests.support import ON_TENSORFLOW, quick_mlp, regression
+from tests.support import quick_mlp, regression
 from tfdist.hardware import detect
 
 X, Y = regression(40)
@@ -65,8 +65,7 @@ def test_a_tpu_that_the_backend_cannot_reach_stops_fit_unless_the_cpu_is_asked_f
     idle("kaggle-tpu-v3-8")
     model = quick_mlp()
     assert codes(tfdist.check(model, X, Y)) == [("error", "tpu-unreachable")]
-    fix = r'`tfdist.setup\(backend="jax"\)`' if ON_TENSORFLOW else "jax.tpu"
-    with pytest.raises(tfdist.TfdistError, match=f"has a TPU v3, but Keras's.*{fix}"):
+    with pytest.raises(tfdist.TfdistError, match=r"has a TPU v3, but Keras's.*jax\[tpu\]"):
         tfdist.fit(model, X, Y, verbose=0)
     assert model.optimizer.iterations.numpy() == 0
     with pytest.warns(tfdist.TfdistWarning, match="cannot reach it"):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from tfdist.errors import InputError, TfdistError, findings_of
+from tfdist.errors import Finding, InputError, TfdistError, findings_of
 from tfdist.hardware.backend import configured_backend, load_backend, loaded_backend
 from tfdist.hardware.detect import describe_machine, devices_module
 from tfdist.hardware.launcher import current_job
@@ -22,6 +22,22 @@ if TYPE_CHECKING:
 
 # The splits of a tensorflow-datasets builder that `evaluate` and `predict` read, best first.
 _HELD_OUT = ("test", "validation")
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _through_overrides(function: Function) -> Function:
+    """Load the backend, and run the model's own method of this name if it has one."""
+
+    @wraps(function)
+    def call(model: keras.Model, *arguments: Any, **keywords: Any) -> Any:
+        _load_backend()
+        from tfdist.training.overrides import call_through_override
+
+        return call_through_override(function, model, *arguments, **keywords)
+
+    return cast(Function, call)
 
 
 def setup(cpu_devices: int | None = None, backend: str | None = None) -> None:
@@ -59,6 +75,7 @@ def is_chief() -> bool:
     return rank() == 0
 
 
+@_through_overrides
 def fit(
     model: keras.Model,
     x: Any = None,
@@ -117,12 +134,41 @@ def fit(
     Raises:
         TfdistError: Before the first step, if the model, data or hardware cannot be used.
     """
-    given = SimpleNamespace(**locals())
-    _load_backend()
     from tfdist.training import loop
+    from tfdist.training.arguments import Arguments
     from tfdist.training.call import open_call
     from tfdist.training.fitting import prepare_fit
 
+    given = Arguments(
+        model=model,
+        x=x,
+        y=y,
+        batch_size=batch_size,
+        epochs=epochs,
+        verbose=verbose,
+        callbacks=callbacks,
+        validation_split=validation_split,
+        validation_data=validation_data,
+        shuffle=shuffle,
+        class_weight=class_weight,
+        sample_weight=sample_weight,
+        initial_epoch=initial_epoch,
+        steps_per_epoch=steps_per_epoch,
+        validation_steps=validation_steps,
+        validation_batch_size=validation_batch_size,
+        validation_freq=validation_freq,
+        strategy=strategy,
+        seed=seed,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        resume_from=resume_from,
+        resume_anyway=resume_anyway,
+        time_limit=time_limit,
+        sharded_input=sharded_input,
+        compression=compression,
+        stall_timeout=stall_timeout,
+        micro_batch_size=micro_batch_size,
+    )
     with open_call("fit", given) as call:
         prepared = prepare_fit(call, given)
         if call.verbose != 0:
@@ -132,6 +178,7 @@ def fit(
         return loop.train(call, prepared)
 
 
+@_through_overrides
 def evaluate(
     model: keras.Model,
     x: Any = None,
@@ -148,14 +195,26 @@ def evaluate(
     micro_batch_size: int | str = "auto",
 ) -> Any:
     """`model.evaluate` on the hardware that is there. Each row counts once. See `fit`."""
-    given = SimpleNamespace(**locals())
-    _load_backend()
     from tfdist.data.batch import Batch
     from tfdist.model.calls import results_in_order
     from tfdist.model.reading import reading_for
     from tfdist.training import arguments, loop
+    from tfdist.training.arguments import Arguments
     from tfdist.training.call import open_call
 
+    given = Arguments(
+        model=model,
+        x=x,
+        y=y,
+        batch_size=batch_size,
+        verbose=verbose,
+        sample_weight=sample_weight,
+        steps=steps,
+        callbacks=callbacks,
+        strategy=strategy,
+        sharded_input=sharded_input,
+        micro_batch_size=micro_batch_size,
+    )
     with open_call("evaluate", given) as call:
         arguments.check_counts(1, batch_size=batch_size)
         arguments.check_counts(-1, steps=steps)
@@ -165,6 +224,7 @@ def evaluate(
     return logs if return_dict else results_in_order(model, logs)
 
 
+@_through_overrides
 def predict(
     model: keras.Model,
     x: Any,
@@ -178,13 +238,23 @@ def predict(
     micro_batch_size: int | str = "auto",
 ) -> Any:
     """`model.predict` on the hardware that is there: each row once, in order. See `fit`."""
-    given = SimpleNamespace(**locals())
-    _load_backend()
     from tfdist.data.batch import Batch
     from tfdist.model.reading import reading_for
     from tfdist.training import arguments, loop
+    from tfdist.training.arguments import Arguments
     from tfdist.training.call import open_call
 
+    given = Arguments(
+        model=model,
+        x=x,
+        batch_size=batch_size,
+        verbose=verbose,
+        steps=steps,
+        callbacks=callbacks,
+        strategy=strategy,
+        sharded_input=sharded_input,
+        micro_batch_size=micro_batch_size,
+    )
     with open_call("predict", given) as call:
         arguments.check_counts(1, batch_size=batch_size)
         arguments.check_counts(-1, steps=steps)
@@ -199,9 +269,7 @@ def check(model: Any = None, x: Any = None, y: Any = None, **fit_arguments: Any)
     With no model it checks the machine and its builds. With no data it checks the layers on
     made-up rows, if the model declares its inputs. An unbuilt model gets built.
     """
-    given = inspect.signature(fit).bind(model, x, y, **fit_arguments)
-    given.apply_defaults()
-    strategy = given.arguments["strategy"]
+    strategy = fit_arguments.get("strategy", "auto")
     try:
         _load_backend()
         from tfdist.training.call import hardware_for
@@ -211,10 +279,15 @@ def check(model: Any = None, x: Any = None, y: Any = None, **fit_arguments: Any)
         return Report(findings_of(error))
     findings = check_machine(hardware, strategy)
     findings += check_job(hardware, strategy) or check_horovod(hardware)
-    if model is not None:
-        from tfdist.training.checking import check_call
+    from tfdist.training.arguments import Arguments
+    from tfdist.training.checking import check_call
+    from tfdist.training.overrides import check_through_override
 
-        findings += check_call(SimpleNamespace(**given.arguments))
+    def check_fit(*arguments: Any, **keywords: Any) -> list[Finding]:
+        given = inspect.signature(fit).bind(model, *arguments, **keywords).arguments
+        return [] if model is None else check_call(Arguments(**given))
+
+    findings += check_through_override(fit, check_fit, model, x, y, **fit_arguments)
     return Report(tuple(dict.fromkeys(findings)))
 
 
@@ -227,6 +300,7 @@ def plan(
     epochs: int = 1,
     input_shape: Any = None,
     price_per_hour: float | Mapping[str | None, float] | None = None,
+    compiler: bool | None = None,
 ) -> Any:
     """What `fit` would choose, whether it fits, and its time and cost. The model is not trained.
 
@@ -238,6 +312,8 @@ def plan(
         input_shape: Of one row, where the model does not declare it. For several inputs, one
             shape for all that leave a size open, or a list or dict of shapes.
         price_per_hour: Of the whole machine, in any currency; or a dict by the machines' names.
+        compiler: Whether to ask XLA's CUDA compiler for a GPU's memory. Unset, it is asked where
+            it is installed and will be quick.
 
     Returns:
         A `Plan`, with `bytes_per_device`, `fits`, and `seconds` and `cost` as (low, high).
@@ -246,7 +322,7 @@ def plan(
     from tfdist.training.planner.planning import plan_machines
     from tfdist.training.planner.query import Query
 
-    query = Query.checked(hardware, batch_size, rows, epochs, price_per_hour)
+    query = Query.checked(hardware, batch_size, rows, epochs, price_per_hour, compiler)
     plans = plan_machines(model, query, input_shape)
     return plans if isinstance(hardware, list | tuple) else plans[0]
 

@@ -8,6 +8,7 @@ from tfdist.data.arrays import ArraySource
 from tfdist.data.batch import Batch
 from tfdist.data.source import Reading
 from tfdist.data.streams import IterableSource
+from tfdist.planning.layouts import tiled_bytes
 
 
 def batches_in(epoch_blocks):
@@ -59,3 +60,10 @@ def test_a_stream_of_any_shapes_keeps_its_batches_and_their_order(seed, monkeypa
     opened = open_feed(IterableSource(batches, Reading(), len(batches)))
     for epoch in range(2):
         assert batches_in(opened.epoch(epoch)) == [batch.tolist() for batch in batches]
+
+
+def test_a_table_that_a_tpu_would_pad_beyond_the_limit_does_not_count_as_small():
+    source = ArraySource(Batch(np.zeros((1000, 2, 3), "float32")), Reading())
+    assert source.fits_in(24_000) and not source.fits_in(23_999)
+    assert source.fits_in(1000 * 8 * 128 * 4, tiled_bytes)
+    assert not source.fits_in(1000 * 8 * 128 * 4 - 1, tiled_bytes)

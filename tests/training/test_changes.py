@@ -165,6 +165,14 @@ def test_an_executions_predictions_reach_a_callback_together():
     assert rows == [24, 13]
 
 
+@pytest.mark.filterwarnings("ignore:The model does not have any trainable weights")
+def test_a_model_with_nothing_to_train_logs_its_loss():
+    model = quick_mlp()
+    model.trainable = False
+    history = tfdist.fit(model, X, Y, 37, verbose=0, strategy="single").history
+    assert history["loss"] == pytest.approx([np.mean((np.asarray(model(X)) - Y) ** 2)], rel=1e-5)
+
+
 def test_a_log_of_one_value_keeps_its_shape():
     model = quick_mlp(metrics=[keras.metrics.F1Score(threshold=0.5)])
     history = tfdist.fit(model, X, np.float32(Y > 0), 37, verbose=0, strategy="single").history

@@ -17,6 +17,8 @@ from tfdist.cluster.addresses import port_of, with_port
 
 # That service swallows SIGTERM. JAX 0.7 cannot turn it off, so the handler is put back too.
 _PREEMPTION = "jax_enable_preemption_service"
+_INDEX, _WAIT_MILLISECONDS = "tfdist/process_index/{}", 600_000
+_indices: list[int] = []
 
 
 def is_running() -> bool:
@@ -29,8 +31,26 @@ def can_start() -> bool:
 
 def start(addresses: list[str], rank: int, ip: str) -> None:
     """Connect to the coordinator at the first address. This rank listens on `ip` alone."""
-    if is_running():
-        return
+    if not is_running():
+        _initialize(addresses, rank, ip)
+    # A TPU numbers its hosts by their places in the pod, whatever ranks they were given.
+    _store().key_value_set(_INDEX.format(rank), str(jax.process_index()), allow_overwrite=True)
+    _indices[:] = [
+        int(_store().blocking_key_value_get(_INDEX.format(each), _WAIT_MILLISECONDS))
+        for each in range(len(addresses))
+    ]
+
+
+def process_indices() -> list[int]:
+    """JAX's number for each rank's process, in the order of the ranks."""
+    return list(_indices or range(jax.process_count()))
+
+
+def _store() -> Any:
+    return distributed.global_state.client
+
+
+def _initialize(addresses: list[str], rank: int, ip: str) -> None:
     if _PREEMPTION in jax.config.values:
         jax.config.update(_PREEMPTION, False)
     jax.config.update("jax_check_proxy_envs", False)  # the ranks bypass the proxy
@@ -47,9 +67,7 @@ def start(addresses: list[str], rank: int, ip: str) -> None:
         signal.signal(signal.SIGTERM, handler)
 
     def make_cpu_client() -> Any:  # by default Gloo listens on what the host's name stands for
-        client = distributed.global_state.client
-        assert client is not None
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=ip))
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(_store(), hostname=ip))
 
     if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
         register_backend_factory("cpu", make_cpu_client, priority=0, fail_quietly=False)
@@ -57,4 +75,6 @@ def start(addresses: list[str], rank: int, ip: str) -> None:
 
 def broadcast(data: bytes) -> bytes:
     numbers = np.frombuffer(data + bytes(-len(data) % 4), "int32")
-    return np.asarray(multihost_utils.broadcast_one_to_all(numbers)).tobytes()[: len(data)]
+    is_chief = jax.process_index() == process_indices()[0]
+    shared = multihost_utils.broadcast_one_to_all(numbers, is_source=is_chief)
+    return np.asarray(shared).tobytes()[: len(data)]

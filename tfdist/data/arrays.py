@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +13,13 @@ from tfdist.data.batch import Batch
 from tfdist.data.convert import take_rows, to_arrays
 from tfdist.data.source import DEFAULT_BATCH_SIZE, Reading, Source, check_rows
 from tfdist.errors import InputError
+
+# The bytes that an array takes on a device, from its shape and the size of a value.
+ArrayBytes = Callable[[Sequence[int], int], int]
+
+
+def dense_bytes(shape: Sequence[int], itemsize: int) -> int:
+    return math.prod(shape) * itemsize
 
 
 def read_table(data: Batch, prefix: str) -> Batch:
@@ -92,12 +99,12 @@ class ArraySource(Source):
             table = self._reading.prepare(to_arrays(self._given, prefix=self._reading.prefix))
         self._current = table.map(_to_floatx)
 
-    def fits_in(self, limit: int) -> bool:
+    def fits_in(self, limit: int, array_bytes: ArrayBytes = dense_bytes) -> bool:
         """Whether the table is dense, and takes no more than `limit` bytes as it is trained on."""
         arrays = self.example.arrays()
         if not all(isinstance(array, np.ndarray) for array in arrays):
             return False
-        return sum(array.nbytes for array in arrays) * self.rows <= limit * self.batch_size
+        return sum(array_bytes((self.rows, *a.shape[1:]), a.itemsize) for a in arrays) <= limit
 
 
 def _copied(array: np.ndarray) -> np.ndarray:

@@ -53,7 +53,7 @@ class Bookmark:
         return batch
 
 
-def replay(source: Source, mark: Bookmark, prefix: str = "") -> Iterator[Batch]:
+def replay(source: Source, mark: Bookmark) -> Iterator[Batch]:
     """Do to the source what the bookmarked run did. Returns the rest of the latest pass.
 
     A pass before that is only begun, which is what moves a `tf.data` shuffle on.

@@ -11,7 +11,7 @@ from functools import partial
 import keras
 
 from tfdist.cluster.team import Team
-from tfdist.data.arrays import ArraySource
+from tfdist.data.arrays import ArrayBytes, ArraySource, dense_bytes
 from tfdist.data.batch import Batch, Block, Wants
 from tfdist.data.blocks import Delivery, Pass, Place, ResidentPass, StackedPass, StreamedPass
 from tfdist.data.bookmark import Bookmark, replay
@@ -33,6 +33,7 @@ class Consumer:
     # The most batches in one block.
     most: int = sys.maxsize
     may_reside: bool = True
+    array_bytes: ArrayBytes = dense_bytes
     limits: Sequence[Limit] = ()
     wants: Wants = "whole"
 
@@ -155,7 +156,7 @@ class Feed:
     def resume(self, mark: Bookmark) -> None:
         self._mark, self._resumes_epoch = mark, not mark.epoch_ended
         source, latest = self._source, mark.latest_pass
-        rest = None if isinstance(source, ArraySource) else replay(source, mark, self._prefix)
+        rest = None if isinstance(source, ArraySource) else replay(source, mark)
         if not mark.pass_ended:
             position = sum(taken for _, _, taken in latest)
             self._taken_from_pass = position - (0 if mark.epoch_ended else latest[-1][2])
@@ -174,7 +175,8 @@ class Feed:
         if not isinstance(source, ArraySource):
             assert self._batches is not None
             return self._stream(self._batches)
-        if self._table is None and self._may_reside() and self._small_arrays():
+        is_small = source.fits_in(RESIDENT_BYTES, self._consumer.array_bytes)
+        if self._table is None and self._may_reside() and is_small:
             self._table = place(source.cast_table())
         if self._table is not None:
             return ResidentPass(source, self._table, epoch, place, position)

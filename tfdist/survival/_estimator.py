@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FIT_ARGUMENTS = ["verbose", "callbacks", "checkpoint_dir", "checkpoint_every", "resume_from"]
-_FIT_ARGUMENTS += ["time_limit", "compression", "stall_timeout"]
+_FIT_ARGUMENTS += ["resume_anyway", "time_limit", "compression", "stall_timeout"]
 
 
 class DeepHitEstimator(Settings):

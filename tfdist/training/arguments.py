@@ -1,23 +1,58 @@
-"""Checks of the arguments themselves, before any data is read."""
+"""The arguments of a call, and the checks of them that need no data."""
 
 from __future__ import annotations
 
-import inspect
 import numbers
-import traceback
 from collections.abc import Collection
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 
 from tfdist.errors import CheckError, Finding, InputError, warn
-from tfdist.model.calls import has_own_step, overrides
+from tfdist.model.calls import has_own_step
 
 _LEGACY_KERAS = ("tf_keras.", "tensorflow.python.keras.")
 _SHARED = {"batch_size", "epochs", "initial_epoch", "steps", "steps_per_epoch", "shuffle", "seed"}
 _SHARED |= {"validation_split", "validation_steps", "validation_batch_size", "validation_freq"}
 _SHARED |= {"class_weight", "sharded_input", "compression", "micro_batch_size"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """The arguments of `tfdist.fit`, `evaluate` or `predict`, as the user gave them."""
+
+    model: keras.Model
+    x: Any = None
+    y: Any = None
+    sample_weight: Any = None
+    batch_size: int | None = None
+    verbose: int | str = "auto"
+    callbacks: Any = None
+    strategy: Any = "auto"
+    sharded_input: bool = False
+    micro_batch_size: int | str = "auto"
+    # Only `evaluate` and `predict` take this one.
+    steps: int | None = None
+    # Only `fit` takes the rest.
+    epochs: int = 1
+    validation_split: float = 0.0
+    validation_data: Any = None
+    shuffle: bool | str = True
+    class_weight: Any = None
+    initial_epoch: int = 0
+    steps_per_epoch: int | None = None
+    validation_steps: int | None = None
+    validation_batch_size: int | None = None
+    validation_freq: int | Collection[int] = 1
+    seed: int | None = None
+    checkpoint_dir: Any = None
+    checkpoint_every: int | str = "epoch"
+    resume_from: Any = None
+    resume_anyway: bool | str = False
+    time_limit: float | None = None
+    compression: str | None = None
+    stall_timeout: float | None = None
 
 
 def check_model(model: Any, function: str) -> None:
@@ -41,34 +76,6 @@ def check_model(model: Any, function: str) -> None:
         )
     if function == "fit" and model.optimizer is None and not has_own_step(model, "train"):
         raise InputError("The model has no optimizer. Call `model.compile(optimizer=...)` first.")
-
-
-def refuse_overrides(model: keras.Model, function: str) -> None:
-    """Refuse a model whose own `fit`, `evaluate` or `predict` does work that would be left out."""
-    builder = {"fit": "train", "evaluate": "test", "predict": "predict"}[function]
-    for method in (function, f"make_{builder}_function"):
-        if overrides(model, method) and not (
-            _adds_nothing(model, method) or _is_running(getattr(model, method))
-        ):
-            raise InputError(
-                f"{type(model).__name__} overrides {method}, which tfdist.{function} does not "
-                "call, so the result could differ from Keras's. Call tfdist from inside that "
-                f"method; or do what it adds beforehand, and set `{type(model).__name__}.{method} "
-                f"= keras.Model.{method}`. For a KerasHub task, preprocess the data and set "
-                "`model.preprocessor = None`."
-            )
-
-
-def _is_running(method: Any) -> bool:
-    """Whether this call comes from inside the method, which then adds what it adds."""
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
-
-
-def _adds_nothing(model: keras.Model, method: str) -> bool:
-    """KerasHub's tasks override `fit` and its like only to run their preprocessor."""
-    module = getattr(getattr(model, method), "__module__", "")
-    return module.startswith("keras_hub.") and getattr(model, "preprocessor", True) is None
 
 
 def check_counts(minimum: int, optional: bool = True, **counts: Any) -> None:
@@ -102,8 +109,8 @@ def check_micro_batch_size(size: Any) -> None:
         )
 
 
-def stall_timeout(given: SimpleNamespace, ranks: int) -> float | None:
-    seconds = getattr(given, "stall_timeout", None)
+def stall_timeout(given: Arguments, ranks: int) -> float | None:
+    seconds = given.stall_timeout
     if ranks == 1 or seconds is None:
         return None
     if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
@@ -111,12 +118,11 @@ def stall_timeout(given: SimpleNamespace, ranks: int) -> float | None:
     return float(seconds)
 
 
-def shared_facts(function: str, given: SimpleNamespace) -> dict[str, Any]:
+def shared_facts(function: str, given: Arguments) -> dict[str, Any]:
     """What every rank must have been given alike."""
     facts = {"the function": function}
     facts |= {name: str(value) for name, value in vars(given).items() if name in _SHARED}
-    validation = getattr(given, "validation_data", None)
-    return facts | {"validation_data": "None" if validation is None else "given"}
+    return facts | {"validation_data": "None" if given.validation_data is None else "given"}
 
 
 def capped(name: str, value: Any, cap: int | None) -> Any:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -36,7 +35,9 @@ from tfdist.planning.plan import Topology
 from tfdist.planning.strategy import spans_ranks
 from tfdist.training import arguments
 from tfdist.training.alignment import align
+from tfdist.training.arguments import Arguments
 from tfdist.training.callbacks import flatten_callbacks, writes_output
+from tfdist.training.overrides import refuse_overrides
 from tfdist.training.runner import Runner
 from tfdist.training.stopwatch import Stopwatch
 
@@ -44,15 +45,15 @@ _MODES: dict[str, Mode] = {"fit": "train", "evaluate": "test", "predict": "predi
 
 
 @contextmanager
-def open_call(function: str, given: SimpleNamespace) -> Iterator[Call]:
-    """`given` has every argument of the function. Under a launcher, all ranks make the call."""
+def open_call(function: str, given: Arguments) -> Iterator[Call]:
+    """Under a launcher, all ranks make the call."""
     team = join(keras.backend.backend()).team if spans_ranks(given.strategy) else Team()
     with team.call(arguments.stall_timeout(given, team.size)), ExitStack() as stack:
         if team.rank and keras.config.is_interactive_logging_enabled():
             keras.config.disable_interactive_logging()  # by which Keras's callbacks print
             stack.callback(keras.config.enable_interactive_logging)
         call = Call(function, given, team, stack)
-        arguments.refuse_overrides(given.model, function)
+        refuse_overrides(given.model, function)
         yield call
 
 
@@ -63,9 +64,7 @@ def hardware_for(strategy: Any) -> Hardware:
 class Call:
     """A checked model, its callbacks, and the engine that was chosen for it."""
 
-    def __init__(
-        self, function: str, given: SimpleNamespace, team: Team, at_end: ExitStack
-    ) -> None:
+    def __init__(self, function: str, given: Arguments, team: Team, at_end: ExitStack) -> None:
         self._given, self.at_end, self.stopwatch = given, at_end, Stopwatch()
         arguments.check_model(given.model, function)
         arguments.check_choice("verbose", given.verbose, "auto", 0, 1, 2)
@@ -92,9 +91,8 @@ class Call:
         self._micro_batch_size = None if isinstance(asked, str) else int(asked)
         # Once set, every further step of the call keeps to it, as validation does to training's.
         self.topology: Topology | None = None
-        compression = getattr(given, "compression", None)
         self.engine = create_engine(
-            self.model, hardware, "single" if self._apart else strategy, compression
+            self.model, hardware, "single" if self._apart else strategy, given.compression
         )
         fix = "Pass the same on every rank; batch_size is that of the global batch."
         team.require_same("the arguments", arguments.shared_facts(function, given), fix)

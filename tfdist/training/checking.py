@@ -6,7 +6,7 @@ import random
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
-from types import SimpleNamespace
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -18,21 +18,21 @@ from tfdist.errors import Finding, TfdistError, TfdistWarning, findings_of
 from tfdist.model.inputs import symbolic
 from tfdist.model.reading import reading_for
 from tfdist.training import arguments
+from tfdist.training.arguments import Arguments
 from tfdist.training.call import Call
 from tfdist.training.fitting import prepare_fit
 
 
-def check_call(given: SimpleNamespace) -> list[Finding]:
-    """`given` has every argument of `tfdist.fit`. Under a launcher, each rank checks alone."""
+def check_call(given: Arguments) -> list[Finding]:
+    """Under a launcher, each rank checks alone."""
     findings: list[Finding] = []
     python_seed = random.getstate()
     with warnings.catch_warnings(record=True) as caught, ExitStack() as at_end:
         warnings.simplefilter("always")
         try:
             arguments.check_model(given.model, "fit")
-            arguments.refuse_overrides(given.model, "fit")
             if isinstance(given.validation_data, Iterator):
-                given.validation_data = None
+                given = replace(given, validation_data=None)
                 findings.append(_unread("validation_data"))
             if given.x is None or isinstance(given.x, Iterator):
                 findings += [] if given.x is None else [_unread("x")]
@@ -47,7 +47,7 @@ def check_call(given: SimpleNamespace) -> list[Finding]:
     return findings + [finding for warning in ours for finding in findings_of(warning)]
 
 
-def _check_model_alone(given: SimpleNamespace, at_end: ExitStack) -> list[Finding]:
+def _check_model_alone(given: Arguments, at_end: ExitStack) -> list[Finding]:
     model = given.model
     call = Call("predict", given, Team(), at_end)
     inputs = symbolic(model, "input")

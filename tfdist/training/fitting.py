@@ -7,13 +7,13 @@ import random
 import time
 from collections.abc import Container
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import keras
 
 from tfdist.data.batch import Batch
 from tfdist.model.reading import reading_for
 from tfdist.training import arguments
+from tfdist.training.arguments import Arguments
 from tfdist.training.call import Call
 from tfdist.training.checkpoints.identity import identify
 from tfdist.training.checkpoints.keeper import Keeper
@@ -32,8 +32,8 @@ class Fit:
     resumes_from: str
 
 
-def prepare_fit(call: Call, given: SimpleNamespace) -> Fit:
-    """`given` has every argument of `tfdist.fit`."""
+def prepare_fit(call: Call, given: Arguments) -> Fit:
+    """Open the data and the checkpoints, and make the training and validation steps."""
     began, model, seed = time.monotonic(), given.model, given.seed
     _check_arguments(given)
     storage = open_storage(given, call.team, call.at_end)
@@ -86,7 +86,7 @@ def prepare_fit(call: Call, given: SimpleNamespace) -> Fit:
     )
 
 
-def _check_arguments(given: SimpleNamespace) -> None:
+def _check_arguments(given: Arguments) -> None:
     def counts(*names: str) -> dict[str, int | None]:
         return {name: getattr(given, name) for name in names}
 

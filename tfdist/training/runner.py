@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from tfdist.cluster.team import Team
+from tfdist.data.arrays import dense_bytes
 from tfdist.data.batch import Block
 from tfdist.data.feed import Consumer, Feed
 from tfdist.data.prefetch import Stalled
@@ -21,6 +22,7 @@ from tfdist.errors import InputError, warn
 from tfdist.hardware.description import Hardware
 from tfdist.model.calls import has_own_step
 from tfdist.planning.facts import Request
+from tfdist.planning.layouts import tiled_bytes
 from tfdist.planning.plan import Plan
 from tfdist.planning.step_checks import varying_shapes
 from tfdist.training.breaks import Breaks, Pause, Paused
@@ -180,6 +182,7 @@ class Runner:
             partial(self._engine.place, self.plan),
             most=most if step.loops else 1,
             may_reside=self._engine.can_hold(self.source.example),
+            array_bytes=tiled_bytes if self.plan.devices[0].startswith("TPU") else dense_bytes,
             limits=step.limits,
             wants=step.wants,
         )

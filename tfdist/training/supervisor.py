@@ -57,7 +57,7 @@ class Supervisor:
             reuse.forget(model, workload.mode)
         self._unbuilt = UnbuiltOptimizers(model, workload.mode)
         with stopwatch.on("compile"):
-            self._build(*self._decide(self._inspect()))
+            self._build_first()
         self._note_model()
         # The data is about to be laid out on these devices.
         self._request = replace(request, keep=self.plan.topology)
@@ -163,6 +163,15 @@ class Supervisor:
         if plan.fits is False:
             raise refusal_for_size(hardware, facts, request, load_catalogue().machines.values())
         return facts, plan
+
+    def _build_first(self) -> None:
+        facts, plan = self._decide(self._inspect())
+        try:
+            self._build(facts, plan)
+        except XlaRefused:  # a step for the mesh is lowered as it is built
+            if not self._request.leaves_choice or self._hardware.reached == "TPU":
+                raise
+            self._do_without_xla()
 
     def _build(self, facts: Facts, plan: Plan) -> None:
         for warning in plan_warnings(self._hardware, facts, self._request, plan):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
+from tfdist.cluster.jax_workers import process_indices
 from tfdist.data.batch import Share
 from tfdist.errors import JobError
 from tfdist.hardware import jax_devices
@@ -63,7 +64,7 @@ class Mesh:
         own = [jax_devices.devices_by_name()[name] for name in names]
         if not across_ranks:
             return cls(own, own, dtypes)
-        by_rank = [jax.local_devices(rank) for rank in range(jax.process_count())]
+        by_rank = list(map(jax.local_devices, process_indices()))
         if len(counts := set(map(len, by_rank))) > 1:
             raise JobError(
                 f"The ranks have {' or '.join(map(str, sorted(counts)))} devices each, and a "
@@ -79,15 +80,19 @@ class Mesh:
                 return jax.tree.map(partial(self._join, row_axis or 0), array.own)
             if hasattr(array, "toarray"):  # a batch of a SciPy matrix
                 array = array.toarray()
-            has_rows = row_axis is not None and array.ndim > row_axis
-            even = self.size > 1 and has_rows and array.shape[row_axis] % self.size == 0
-            sharding = self._by_rows(row_axis) if even else self.everywhere
+            sharding = self._sharding_of(array.shape, row_axis)
             if self.across_ranks:  # where device_put would compare the processes' arrays
                 return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
             return jax.device_put(array, sharding)
 
         with self.dtypes():
             return jax.tree.map(place, arrays, is_leaf=lambda node: isinstance(node, Share))
+
+    def shape_of(self, shape: tuple[int, ...], dtype: Any, row_axis: int | None = None) -> Any:
+        """Describe the array that `place` would make."""
+        with self.dtypes():
+            dtype = jax.dtypes.canonicalize_dtype(dtype)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding_of(shape, row_axis))
 
     def replicate(self, values: list[Any]) -> list[Any]:
         with self.dtypes():
@@ -121,6 +126,11 @@ class Mesh:
         parts = self.place(np.zeros((self.size, size), "float32"), 0)
         total = jax.jit(lambda parts: parts.sum(0), out_shardings=self.everywhere)
         return lambda: total(parts).block_until_ready()
+
+    def _sharding_of(self, shape: tuple[int, ...], row_axis: int | None) -> Any:
+        if row_axis is None or len(shape) <= row_axis or self.size == 1:
+            return self.everywhere
+        return self.everywhere if shape[row_axis] % self.size else self._by_rows(row_axis)
 
     def _join(self, row_axis: int, own: Any) -> Any:
         """Make one array of every rank's rows. If a rank's do not divide, its devices hold all."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -13,6 +12,7 @@ from tfdist.data.source import Source
 from tfdist.model.forward import is_seed
 from tfdist.model.state import describe_model
 from tfdist.packing import Summary, fingerprint, summarize
+from tfdist.training.arguments import Arguments
 from tfdist.training.call import Call
 from tfdist.training.checkpoints.program import Program, trace_program
 from tfdist.training.checkpoints.settings import read_settings
@@ -23,7 +23,7 @@ FIRST_RATE = "the first learning rate"
 
 def identify(
     call: Call,
-    given: SimpleNamespace,
+    given: Arguments,
     seed: int,
     runners: tuple[Runner, Runner | None],
     saved: dict[str, Any] | None,

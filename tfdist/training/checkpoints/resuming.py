@@ -6,12 +6,12 @@ import numbers
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from typing import Any, Literal
 
 from tfdist.cluster.team import Team
 from tfdist.errors import CheckpointError, InputError, warn
 from tfdist.training import arguments
+from tfdist.training.arguments import Arguments
 from tfdist.training.checkpoints import differences
 from tfdist.training.checkpoints.folder import Folder, StoredArray
 from tfdist.training.checkpoints.identity import FIRST_RATE
@@ -51,8 +51,8 @@ class Storage:
         )
 
 
-def open_storage(given: SimpleNamespace, team: Team, at_end: ExitStack) -> Storage:
-    """`given` has every argument of `tfdist.fit`. The folder stays locked until `at_end`."""
+def open_storage(given: Arguments, team: Team, at_end: ExitStack) -> Storage:
+    """The folder stays locked until `at_end`."""
     with team.alone():
         storage = _open(given, at_end) if team.rank == 0 else Storage()
     names = "saves", "every", "anyway", "saved", "source", "identities"
@@ -142,7 +142,7 @@ def _compare(storage: Storage, path: str, then: dict[str, Any], now: dict[str, A
         )
 
 
-def _open(given: SimpleNamespace, at_end: ExitStack) -> Storage:
+def _open(given: Arguments, at_end: ExitStack) -> Storage:
     every, limit = given.checkpoint_every, given.time_limit
     if every != "epoch" and not (_is_number(every, numbers.Integral) and every >= 1):
         raise InputError(f'checkpoint_every is {every!r}. Pass "epoch", or a number of steps.')

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from tfdist.engines.interrupts import uninterrupted
-from tfdist.model.lazy import is_lazy, lies_in_parts
+from tfdist.model.lazy import is_lazy, lies_in_parts, stow
 
 
 @contextmanager
@@ -32,7 +32,11 @@ def _restorer(variable: keras.Variable) -> Callable[[], None]:
     held = variable._value if keras.backend.backend() == "tensorflow" else None
     split = getattr(held, "tfdist_split", None)
 
+    stand_in = attributes.get("stand_in") if keras.backend.backend() == "tensorflow" else None
+
     def restore() -> None:
+        if stand_in is not None and variable._value is stand_in:  # it was given memory in place
+            stow(variable, None)
         if held is not None:
             from tfdist.model.lazy_tf import allocate
 

@@ -7,7 +7,6 @@ import time
 import timeit
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import keras
@@ -22,6 +21,7 @@ from tfdist.model.state import state_of
 from tfdist.planning.facts import Facts
 from tfdist.planning.forecast import Run
 from tfdist.planning.plan import Plan, Range
+from tfdist.training.arguments import Arguments
 from tfdist.training.call import Call
 from tfdist.training.planner.made_up import repeated
 from tfdist.training.planner.restoring import restoring
@@ -47,14 +47,7 @@ def time_steps(twin: keras.Model, example: Batch, plan: Plan, run: Run) -> Timin
     steps = min(_TABLE_STEPS, max(2, _TABLE_BYTES // (row_bytes * run.batch_size)))
     # With the run's own last batch, which may have to be compiled apart.
     table = repeated(example, min(run.rows, steps * run.batch_size + run.rows % run.batch_size))
-    given = SimpleNamespace(
-        model=twin,
-        verbose=0,
-        callbacks=None,
-        sharded_input=False,
-        strategy="auto",
-        micro_batch_size=plan.micro_batch_size or "auto",
-    )
+    given = Arguments(model=twin, verbose=0, micro_batch_size=plan.micro_batch_size or "auto")
     with ExitStack() as at_end:
         at_end.enter_context(restoring(state_of(twin, "train").values()))
         clock = _Clock()
