@@ -48,17 +48,17 @@ def calls_again(backend: str) -> None:
         print(f"{function.__name__}: {first:.2f} s, and then {second:.3f} s")
 
 
-def twenty_models(backend: str, ours: bool) -> float:
-    """Megabytes that the process gains with each of the last fifteen."""
+def many_models(backend: str, ours: bool, count: int) -> float:
+    """Megabytes that the process gains with each model after the first five."""
     workload, sizes = _workload(backend), []
-    for _ in range(20):
+    for _ in range(5 + count):
         model = workload.make_model()
         fit = partial(tfdist.fit, model) if ours else model.fit
         fit(*workload.make_data(8192), validation_split=0.25, epochs=4, verbose=0)
         del model, fit
         gc.collect()
         sizes.append(_resident())
-    return (sizes[-1] - sizes[4]) / 15 / 1e6
+    return (sizes[-1] - sizes[4]) / count / 1e6
 
 
 def more_rows(backend: str) -> None:
@@ -101,7 +101,7 @@ def main(_: list[str]) -> None:
     if "again" in parts:
         apart(calls_again, backend)
     if "models" in parts:
-        ours, theirs = (apart(twenty_models, backend, ours) for ours in (True, False))
+        ours, theirs = apart(many_models, backend, True, 100), apart(many_models, backend, False, 15)
         print(f"Each further model leaves {ours:.1f} MB behind; under model.fit, {theirs:.1f} MB")
     if "rows" in parts:
         apart(more_rows, backend)

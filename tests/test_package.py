@@ -117,8 +117,10 @@ def test_no_exception_is_caught_wholesale_to_go_on_without_it():
         for path, call in nodes(ast.Call)
         if ast.unparse(call.func).endswith("suppress") and any(map(catches_all, call.args))
     }
-    # These hand the error on: to the reading thread, to all ranks, and to the end of a trace.
+    # These hand the error on: to the reading thread, to all ranks, to the end of a trace,
+    # and to the thread that has started a run.
     handing_on = {"data/prefetch.py", "cluster/horovod.py", "engines/tf/survey.py"}
+    handing_on |= {"training/runs/pool.py"}
     reporting = {"engines/tf/bridge/trial.py", "cli/_verify.py"}
     assert found - handing_on - reporting == set()
 

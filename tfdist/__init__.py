@@ -10,8 +10,10 @@ from types import ModuleType
 
 from tfdist.api import (
     check,
+    cross_validate,
     evaluate,
     fit,
+    fit_many,
     is_chief,
     lazy,
     load_weights,
@@ -21,21 +23,26 @@ from tfdist.api import (
     setup,
     size,
 )
-from tfdist.errors import Finding, TfdistError, TfdistWarning
+from tfdist.errors import Finding, RunsFailed, TfdistError, TfdistWarning
 from tfdist.planning.plan import Plan
 from tfdist.planning.report import Report
+from tfdist.training.runs.result import CrossValidation
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CrossValidation",
     "Finding",
     "Plan",
     "Report",
+    "RunsFailed",
     "TfdistError",
     "TfdistWarning",
     "check",
+    "cross_validate",
     "evaluate",
     "fit",
+    "fit_many",
     "is_chief",
     "lazy",
     "load_weights",

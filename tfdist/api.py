@@ -20,6 +20,8 @@ from tfdist.planning.report import Report
 if TYPE_CHECKING:
     import keras
 
+    from tfdist.training.runs.result import CrossValidation
+
 # The splits of a tensorflow-datasets builder that `evaluate` and `predict` read, best first.
 _HELD_OUT = ("test", "validation")
 
@@ -261,6 +263,86 @@ def predict(
         reading = reading_for(model, "predict", None, batch_size, steps, splits=_HELD_OUT)
         source = call.open(Batch(x), reading)
         return loop.predict(call, call.runner("predict", source, reading), source)
+
+
+def fit_many(
+    runs: Sequence[Mapping[str, Any]],
+    *,
+    verbose: int | str = "auto",
+    max_parallel: int | None = None,
+    **fit_arguments: Any,
+) -> list[keras.callbacks.History]:
+    """Train many models at once. Each device, TPU core, CPU core or rank takes the next run.
+
+    Each run ends with the model that `fit` gives it alone on one device. Under a launcher, every
+    rank passes the same runs, and ends with every model.
+
+    Args:
+        runs: A dict of `fit`'s arguments for each run, with its own compiled `model` among them.
+        verbose: 0 is silent, 2 prints a line for each finished run, and 1 adds a progress bar.
+        max_parallel: The most runs that this process trains at once.
+        **fit_arguments: Arguments for every run that does not give its own. A `checkpoint_dir`
+            gets a folder for each run, and a `time_limit` counts from the start of this call.
+
+    Returns:
+        The runs' histories, in order.
+
+    Raises:
+        RunsFailed: If any run fails, once the others have finished. It holds their histories.
+    """
+    _load_backend()
+    from tfdist.training.runs.run import runs_from
+    from tfdist.training.runs.scheduler import run_all
+
+    def train(model: keras.Model, **arguments: Any) -> tuple[keras.callbacks.History, None]:
+        return fit(model, **arguments), None
+
+    outcomes = run_all(runs_from(runs, fit_arguments, train), verbose, max_parallel)
+    return [outcome.history for outcome in outcomes]
+
+
+def cross_validate(
+    build: Callable[[], keras.Model],
+    x: Any,
+    y: Any = None,
+    *,
+    cv: Any = 5,
+    groups: Any = None,
+    callbacks: Callable[[], Any] | None = None,
+    sample_weight: Any = None,
+    verbose: int | str = "auto",
+    max_parallel: int | None = None,
+    **fit_arguments: Any,
+) -> CrossValidation:
+    """Train a model for each fold, as `fit_many` does, and score it on the fold's held-out rows.
+
+    Held-out rows never steer training. A callback that monitors a validation score gets a random
+    part of the fold's training rows: `validation_split` of them, or else 15%.
+
+    Args:
+        build: Returns a new compiled model.
+        x: The inputs, as arrays or pandas objects, in any nesting that `fit` takes.
+        y: The targets, likewise.
+        cv: A number of folds, drawn at random by `seed` (0 if unset); a scikit-learn splitter; or
+            pairs of training and held-out row numbers.
+        groups: A label for each row. Rows with the same label stay on one side of every split.
+        callbacks: Returns a new list of callbacks.
+        sample_weight: A weight for each row, in training and in the scores.
+        verbose: As in `fit_many`.
+        max_parallel: As in `fit_many`.
+        **fit_arguments: For each fold's `fit`, as in `fit_many`.
+
+    Returns:
+        The models, their histories and scores, and the out-of-fold predictions.
+    """
+    _load_backend()
+    from tfdist.data.batch import Batch
+    from tfdist.training.runs import cross_validation
+
+    functions, data = cross_validation.Functions(fit, evaluate, predict), Batch(x, y, sample_weight)
+    return cross_validation.cross_validate(
+        functions, build, data, cv, groups, callbacks, verbose, max_parallel, fit_arguments
+    )
 
 
 def check(model: Any = None, x: Any = None, y: Any = None, **fit_arguments: Any) -> Report:

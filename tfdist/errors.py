@@ -7,9 +7,9 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
 
@@ -68,6 +68,21 @@ class JobError(TfdistError, RuntimeError):
 
 class CheckpointError(TfdistError):
     """A checkpoint cannot be written, or cannot be resumed from."""
+
+
+class RunsFailed(TfdistError):
+    """Some runs of `fit_many` or `cross_validate` failed. The others have trained their models.
+
+    Attributes:
+        errors: Each failure, by the index of its run.
+        histories: Every run's `History` in order, with None for a run that failed.
+    """
+
+    def __init__(self, errors: Mapping[int, BaseException], histories: Sequence[Any]) -> None:
+        causes = (f"Run {index}: {type(each).__name__}: {each}" for index, each in errors.items())
+        summary = f"{len(errors)} of {len(histories)} runs failed. Any others have finished."
+        super().__init__("\n".join([summary, *causes]))
+        self.errors, self.histories = dict(errors), list(histories)
 
 
 class TfdistWarning(UserWarning):

@@ -16,6 +16,7 @@ from tfdist.data.arrays import ArraySource
 from tfdist.data.batch import Batch, Block
 from tfdist.data.convert import is_text
 from tfdist.data.prefetch import prefetched, waiting
+from tfdist.data.resident import pad
 from tfdist.data.source import Source
 
 # Stacking costs a copy and saves a call from Python, so it pays only for small batches.
@@ -45,7 +46,8 @@ class ResidentPass:
         order = source.order(epoch)
         self._full_batches = source.rows // source.batch_size
         in_full_batches, self._left_over = np.split(order, [self._full_batches * source.batch_size])
-        self._order = place(in_full_batches.reshape(self._full_batches, source.batch_size))
+        batches = in_full_batches.reshape(self._full_batches, source.batch_size)
+        self._order = place(pad(batches, table.rows // source.batch_size))
         self._position = position
 
     def take(self, limit: int | None) -> Iterator[Block]:

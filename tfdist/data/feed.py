@@ -18,6 +18,7 @@ from tfdist.data.bookmark import Bookmark, replay
 from tfdist.data.limits import Limit, check_limits, check_stack
 from tfdist.data.rank_pass import RankPass
 from tfdist.data.rank_sources import RankSource, ReadByAll
+from tfdist.data.resident import pad, padded_rows
 from tfdist.data.source import Source
 from tfdist.errors import warn
 
@@ -33,6 +34,10 @@ class Consumer:
     # The most batches in one block.
     most: int = sys.maxsize
     may_reside: bool = True
+    # How a table that stays on the device gets there, if not by `place`.
+    place_table: Callable[[Batch], Batch] | None = None
+    pads_table: bool = False
+    reads_ahead: bool = True
     array_bytes: ArrayBytes = dense_bytes
     limits: Sequence[Limit] = ()
     wants: Wants = "whole"
@@ -177,7 +182,9 @@ class Feed:
             return self._stream(self._batches)
         is_small = source.fits_in(RESIDENT_BYTES, self._consumer.array_bytes)
         if self._table is None and self._may_reside() and is_small:
-            self._table = place(source.cast_table())
+            rows = padded_rows(source.rows) if self._consumer.pads_table else source.rows
+            table = source.cast_table().map(partial(pad, rows=rows))
+            self._table = (self._consumer.place_table or place)(table)
         if self._table is not None:
             return ResidentPass(source, self._table, epoch, place, position)
         return self._stream(source.read(epoch, position))
@@ -192,7 +199,9 @@ class Feed:
         source, consumer, prefix = self._source, self._consumer, self._prefix
         # Arrays cannot block, so a thread would be of use only to read them ahead.
         threaded = not (isinstance(source, ArraySource) and self._changes.between_executions)
-        delivery = Delivery(consumer.place, consumer.most, self._gives_up, threaded)
+        delivery = Delivery(
+            consumer.place, consumer.most, self._gives_up, threaded and consumer.reads_ahead
+        )
         # A checkpoint's bookmark and the ranks' comparisons must each see every batch.
         unwatched = self._mark.samples is None and self._team.size == 1
         if source.stack_size > 1 and consumer.most > 1 and unwatched:

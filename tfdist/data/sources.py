@@ -18,7 +18,7 @@ from tfdist.errors import InputError
 
 def open_source(data: Batch, reading: Reading) -> Source:
     x = data.x
-    if not _is_stream(x):
+    if not is_stream(x):
         return ArraySource(read_table(data, reading.prefix), reading, given=data)
     if data.y is not None or data.weights is not None:
         raise InputError(
@@ -40,7 +40,7 @@ def open_split(
     data: Batch, fraction: float, training: Reading, validation: Reading, may_be_empty: bool
 ) -> tuple[Source | None, Source | None]:
     """None stands for a part with no rows."""
-    if _is_stream(data.x):
+    if is_stream(data.x):
         raise InputError(
             f"validation_split needs arrays, but x is a {type(data.x).__name__}. Split the data "
             "yourself and pass validation_data."
@@ -53,7 +53,16 @@ def open_split(
     return kept, held_out
 
 
-def _is_stream(x: Any) -> bool:
+def changes_when_read(x: Any) -> bool:
+    """Whether reading this data changes what the next reader gets, as with a generator."""
+    if hasattr(x, "element_spec") and not isinstance(x, Iterator):
+        from tfdist.data.tf_groups import draws_at_random
+
+        return draws_at_random(x)
+    return is_stream(x) and not _is_tfds_builder(x)
+
+
+def is_stream(x: Any) -> bool:
     if isinstance(x, Mapping) and any(hasattr(value, "element_spec") for value in x.values()):
         raise InputError(
             f"x is a dict of datasets ({', '.join(map(str, x))}). Pass one of them, or combine "

@@ -31,6 +31,14 @@ def reads_outside_state(dataset: Any) -> bool:
     return any(map(_reads_outside_state, functions))
 
 
+def draws_at_random(dataset: Any) -> bool:
+    """Whether each pass moves a shuffle on, or calls Python, which may do anything."""
+    if reads_outside_state(dataset):
+        return True
+    stages = _stages(dataset)
+    return any(getattr(stage, "_reshuffle_each_iteration", False) for stage in stages)
+
+
 def group_size(dataset: Any) -> int:
     """How many batches to fetch at once; 1 if they cannot be stacked, or not be read early."""
     specs = tf.nest.flatten(dataset.element_spec)

@@ -134,9 +134,14 @@ def _each_set(model: keras.Model, name: str, value: Any) -> Iterator[None]:
         yield
 
 
+def weights_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Return the weights that the optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
 def slots_of(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
     """Each weight with each of its variables, which are kept by its position or by its path."""
-    weights = list(optimizer._trainable_variables)
+    weights = weights_of(optimizer)
     slots: dict[int, tuple[keras.Variable, keras.Variable]] = {}
     for name, value in vars(optimizer).items():
         if name in ("_trainable_variables", "_variables"):

@@ -15,6 +15,7 @@ class Why(Enum):
     FOUND = "found {}"
     ASKED_FOR = 'strategy="{}" was asked for'
     LAUNCHED = "{} started {} processes"
+    ONE_OF_MANY = "it is one of many runs"
     STRATEGY_PASSED = "a {} was passed"
     IN_SCOPE = "the model is in the scope of a {}"
     TOO_LARGE_FOR_ONE = "and the model does not fit on one device"

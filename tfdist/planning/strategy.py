@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 
 from tfdist.errors import RESTART, HardwareError, InputError, did_you_mean
 from tfdist.hardware.description import Hardware, MeshObstacle
@@ -51,6 +52,17 @@ def choose_strategy(hardware: Hardware, requested: str | Topology) -> Topology:
     if obstacle := strategy_obstacle(hardware, strategy):
         raise HardwareError(obstacle)
     return _topology(hardware, strategy, (reason,))
+
+
+def one_device_each(hardware: Hardware) -> list[Topology]:
+    """Return where this process can train models side by side: one for each device, or core."""
+    reasons = (Why.ONE_OF_MANY(),)
+    alone = _topology(hardware, "tpu" if hardware.reached == "TPU" else "single", reasons)
+    if not hardware.accelerators:
+        return [alone] * (hardware.binding or max(1, hardware.cpus // hardware.processes_here))
+    if hardware.reached == "TPU" and not alone.on_mesh:  # TPUStrategy takes all the cores at once
+        return [alone]
+    return [replace(alone, devices=(device,), replicas=1) for device in hardware.accelerators]
 
 
 def instead(topology: Topology, hardware: Hardware, strategy: str, reason: Reason) -> Topology:

@@ -21,6 +21,7 @@ from tfdist.data.source import DEFAULT_BATCH_SIZE, NoRows, Reading, Source
 from tfdist.data.sources import open_source, open_split
 from tfdist.engines import create_engine
 from tfdist.engines.base import Workload
+from tfdist.engines.workers import current_worker
 from tfdist.errors import InputError, TfdistWarning, act_on, warn
 from tfdist.hardware.description import Hardware
 from tfdist.hardware.detect import detect_hardware
@@ -47,7 +48,8 @@ _MODES: dict[str, Mode] = {"fit": "train", "evaluate": "test", "predict": "predi
 @contextmanager
 def open_call(function: str, given: Arguments) -> Iterator[Call]:
     """Under a launcher, all ranks make the call."""
-    team = join(keras.backend.backend()).team if spans_ranks(given.strategy) else Team()
+    together = spans_ranks(given.strategy) and current_worker() is None
+    team = join(keras.backend.backend()).team if together else Team()
     with team.call(arguments.stall_timeout(given, team.size)), ExitStack() as stack:
         if team.rank and keras.config.is_interactive_logging_enabled():
             keras.config.disable_interactive_logging()  # by which Keras's callbacks print
@@ -59,6 +61,19 @@ def open_call(function: str, given: Arguments) -> Iterator[Call]:
 
 def hardware_for(strategy: Any) -> Hardware:
     return (joined_hardware if spans_ranks(strategy) else detect_hardware)(keras.backend.backend())
+
+
+def _checked_strategy(function: str, strategy: Any) -> tuple[Any, Hardware]:
+    if worker := current_worker():  # `fit_many` has checked the machine
+        return worker.topology, detect_hardware(keras.backend.backend())
+    hardware = hardware_for(strategy)
+    act_on(check_machine(hardware, strategy) + check_job(hardware, strategy))
+    if function == "fit" and hardware.processes > 1 and not spans_ranks(strategy):
+        warn(
+            f"Each of the {hardware.processes} processes that {hardware.launcher} started "
+            'trains a model of its own. To train one together, pass strategy="auto".'
+        )
+    return strategy, hardware
 
 
 class Call:
@@ -80,13 +95,7 @@ class Call:
         # Predictions of one's own rows need no other rank.
         self._apart = self.sharded and self.mode == "predict"
 
-        strategy, hardware = given.strategy, hardware_for(given.strategy)
-        act_on(check_machine(hardware, strategy) + check_job(hardware, strategy))
-        if function == "fit" and hardware.processes > 1 and not spans_ranks(strategy):
-            warn(
-                f"Each of the {hardware.processes} processes that {hardware.launcher} started "
-                'trains a model of its own. To train one together, pass strategy="auto".'
-            )
+        strategy, hardware = _checked_strategy(function, given.strategy)
         self._hardware, asked = hardware, given.micro_batch_size
         self._micro_batch_size = None if isinstance(asked, str) else int(asked)
         # Once set, every further step of the call keeps to it, as validation does to training's.

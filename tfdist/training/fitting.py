@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import keras
 
 from tfdist.data.batch import Batch
+from tfdist.engines.workers import current_worker
 from tfdist.model.reading import reading_for
 from tfdist.training import arguments
 from tfdist.training.arguments import Arguments
@@ -38,7 +39,8 @@ def prepare_fit(call: Call, given: Arguments) -> Fit:
     _check_arguments(given)
     storage = open_storage(given, call.team, call.at_end)
     if seed is None:
-        seed = random.getrandbits(32) if given.shuffle else 0
+        worker = current_worker()
+        seed = 0 if not given.shuffle else worker.seed if worker else random.getrandbits(32)
         seed = storage.saved["identity"]["seed"] if storage.saved else seed
     seed = call.team.from_chief("choosing a seed", int(seed))
     reading = reading_for(

@@ -18,6 +18,7 @@ from tfdist.data.batch import Block
 from tfdist.data.feed import Consumer, Feed
 from tfdist.data.prefetch import Stalled
 from tfdist.engines.base import Engine, Step, Workload
+from tfdist.engines.workers import current_worker
 from tfdist.errors import InputError, warn
 from tfdist.hardware.description import Hardware
 from tfdist.model.calls import has_own_step
@@ -178,8 +179,14 @@ class Runner:
 
     def _consumer(self) -> Consumer:
         step, most = self.step, self._execution if self._hooks.every_batch else sys.maxsize
+        place, worker = partial(self._engine.place, self.plan), current_worker()
         return Consumer(
-            partial(self._engine.place, self.plan),
+            place,
+            place_table=partial(worker.tables.place, self.plan.devices, place) if worker else None,
+            # Ranks must run the same program, whatever else each has trained before.
+            pads_table=self.plan.ranks == 1,
+            # A loader's thread would run Python out of turn.
+            reads_ahead=worker is None,
             most=most if step.loops else 1,
             may_reside=self._engine.can_hold(self.source.example),
             array_bytes=tiled_bytes if self.plan.devices[0].startswith("TPU") else dense_bytes,
@@ -216,6 +223,8 @@ class Runner:
         return shared
 
     def _run(self, block: Block, position: int, most: int | None) -> tuple[int, Any]:
+        if (worker := current_worker()) and worker.interrupted:
+            raise KeyboardInterrupt
         if self._hooks.every_batch and self._mode == "train":
             self._require_same_rate()
         steps = min(most or sys.maxsize, self._run_length, self.breaks.steps_allowed())

@@ -58,7 +58,7 @@ class JaxEngine:
     def __init__(
         self, model: keras.Model, hardware: Hardware, strategy: Any, compression: str | None
     ) -> None:
-        if not isinstance(strategy, str):
+        if not isinstance(strategy, str | Topology):
             raise InputError(
                 f"strategy is a {type(strategy).__name__}, but Keras is on JAX, where a strategy "
                 'is a name. Pass "auto", "single", "mesh", "sharded" or "tpu".'

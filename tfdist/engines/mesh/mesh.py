@@ -53,7 +53,7 @@ class Mesh:
     ) -> None:
         self._own, self.across_ranks = own, len(own) < len(devices)
         self.dtypes, self.platform = dtypes, devices[0].platform
-        self.size = len(devices)
+        self.devices, self.size = tuple(devices), len(devices)
         self._mesh = jax.sharding.Mesh(np.array(devices), _AXES)
         self._by_rank = jax.sharding.Mesh(np.reshape(devices, (-1, len(own))), ("ranks", "own"))
         self.everywhere = self._by_rows(None) if self.size > 1 else SingleDeviceSharding(devices[0])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from tfdist.data.batch import Batch, Block
 from tfdist.engines.mesh.cpu_options import cpu_options
+from tfdist.engines.mesh.executables import compile_once
 from tfdist.engines.mesh.mesh import Mesh, Slot
 
 # From the state's values and a batch to the next values, and the logs or predictions.
@@ -44,7 +45,11 @@ class Programs:
         results = mesh.everywhere if mesh.across_ranks else None  # each rank reads all of them
         state = [slot.sharding for slot in slots]
         options: Any = {"donate_argnums": 0, "out_shardings": (state, results, results)}
-        self._lone, self._loop = jax.jit(lone, **options), jax.jit(loop, **options)
+        self._lone, self._loop = (
+            jax.jit(each, keep_unused=True, **options) for each in (lone, loop)
+        )
+        # Whether other models may be given its executables.
+        self.shares = True
         self.mesh, self._trains_through_extreme = mesh, trains_through_extreme
         self._compiled: dict[Any, Any] = {}
         self._sharded = not all(sharding.is_fully_replicated for sharding in state)
@@ -61,7 +66,9 @@ class Programs:
                 traced, options = self.trace(values, block, bounds), {}
                 if self.mesh.platform == "cpu":
                     options = cpu_options(self._trains_through_extreme(traced.jaxpr), self._sharded)
-                self._compiled[layout] = traced.lower().compile(options or None)
+                self._compiled[layout] = compile_once(
+                    traced.lower(), self.mesh.devices, options, self.shares
+                )
         return self._compiled[layout]
 
     def trace(self, values: list[Any], block: Block, bounds: Any) -> Any:

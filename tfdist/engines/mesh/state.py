@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from tfdist.engines.mesh.mesh import Mesh, Slot, is_on_our_mesh
+from tfdist.engines.workers import current_worker
 from tfdist.model import internals
 from tfdist.model.lazy import Parts, fill, is_lazy, lies_in_parts, stow
 from tfdist.model.state import state_of
@@ -80,13 +81,15 @@ class Replicated:
         return [self._mesh.whole(variable.shape) for variable in variables]
 
     def take(self, variables: Sequence[keras.Variable]) -> list[Any]:
-        taken, seen = [], set()
+        taken, seen, worker = [], set(), current_worker()
+        shared = worker.shared_variables if worker else ()
         for variable in variables:
             if is_split(variable):
                 _to_host(variable)
             value = variable.value
             _, copies = self._copies.pop(id(value), (None, None))
-            if id(value) in seen:  # as after EMA: one buffer cannot be donated twice
+            # One buffer cannot be donated twice, as it would be after EMA, or by two runs.
+            if id(value) in seen or id(variable) in shared:
                 (copies,) = self._mesh.replicate([value.copy()])
             elif copies is None:
                 (copies,) = self._mesh.replicate([value])
@@ -99,7 +102,10 @@ class Replicated:
     def give_back(
         self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
+        worker = current_worker()
         for variable, copies in zip(variables, values, strict=True):
+            if worker and id(variable) in worker.shared_variables:
+                continue  # it is frozen, and must stay on its own device
             variable.assign(copies.addressable_data(0) if self._mesh.size > 1 else copies)
             self._copies[id(variable.value)] = variable.value, copies
 

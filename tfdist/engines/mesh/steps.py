@@ -14,6 +14,7 @@ from tfdist.engines.exchange import time_exchange
 from tfdist.engines.interrupts import uninterrupted
 from tfdist.engines.mesh.programs import Programs
 from tfdist.engines.mesh.state import State
+from tfdist.engines.workers import others_may_run
 from tfdist.errors import OutOfMemory
 from tfdist.planning.plan import Plan
 
@@ -57,9 +58,10 @@ class MeshStep(Step):
             self.compilations = len(self._programs)
             self._vet(program)
             # The values are donated, so their successors must not get lost.
-            with uninterrupted(), self._programs.mesh.dtypes():
-                self._values, *results = program(values, block.table, block.order, bounds)
-            result, reached = jax.device_get(results)
+            with others_may_run():
+                with uninterrupted(), self._programs.mesh.dtypes():
+                    self._values, *results = program(values, block.table, block.order, bounds)
+                result, reached = jax.device_get(results)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

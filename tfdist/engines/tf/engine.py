@@ -26,6 +26,7 @@ from tfdist.engines.tf.programs import (
     keras_leaves_rows_open,
     with_rows,
 )
+from tfdist.engines.tf.replicas.copies import Copies
 from tfdist.engines.tf.replicas.facts import facts_of
 from tfdist.engines.tf.replicas.launching import Replicas
 from tfdist.engines.tf.replicas.mirrored import Mirrored
@@ -102,7 +103,9 @@ class TensorFlowEngine:
     def place(self, topology: Topology, arrays: Any, row_axis: int | None = None) -> Any:
         if topology.bridged and not self._eager:
             return self._bridge_for(topology).place(arrays, row_axis)
-        device = self._hardware.first_device
+        device = (
+            topology.devices[0] if topology.strategy == "single" else self._hardware.first_device
+        )
 
         def place(array: Any) -> Any:
             if not isinstance(array, np.ndarray):
@@ -200,14 +203,16 @@ class TensorFlowEngine:
         model, float16 = self._model, self._compression == "float16"
         # Inside an XLA loop, a CPU's convolutions are many times slower still.
         xla_loops = not (survey.has_convolutions and is_cpu(plan.devices[0]))
-        at_home = plan.devices == (self._hardware.first_device,) and not is_from_scope(model)
         replicas: Replicas
         if plan.strategy == "tpu":
             replicas = Cores(self._adopted or tpu_system.local_strategy())
         elif plan.ranks > 1:
             replicas = Ranks(plan, mode, float16)
-        elif at_home and not plan.micro_batch_size:
-            return CompiledStep(model, mode, plan, xla_loops)
+        elif plan.replicas == 1 and not (plan.micro_batch_size or is_from_scope(model)):
+            at_home = plan.devices == (self._hardware.first_device,)
+            return CompiledStep(
+                model, mode, plan, xla_loops, None if at_home else Copies(plan.devices)
+            )
         else:
             devices = plan.devices[:1] if plan.strategy == "pipeline" else plan.devices
             replicas = Mirrored(devices, copies_variables=plan.strategy != "pipeline")

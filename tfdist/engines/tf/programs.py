@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block
+from tfdist.engines.workers import others_may_run
 
 # The specs of a flattened batch, with None for a leaf that is None.
 Specs = tuple[Any, ...]
@@ -164,10 +165,12 @@ def call_program(
 ) -> tuple[int, Any]:
     arrays = block.table.arrays()
     if block.order is None:
-        return stop, to_host(program(*arrays))
+        with others_may_run():
+            return stop, to_host(program(*arrays))
     bounds = [tf.constant(value) for value in (start, stop, halt_on_nan)]
-    position, logs = program(block.order, *bounds, *arrays)
-    return int(position), to_host(logs)
+    with others_may_run():
+        position, logs = program(block.order, *bounds, *arrays)
+        return int(position), to_host(logs)
 
 
 def to_host(results: Any) -> Any:

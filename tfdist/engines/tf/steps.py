@@ -18,6 +18,7 @@ from tfdist.data.limits import Limit
 from tfdist.engines import reuse
 from tfdist.engines.base import Step
 from tfdist.engines.tf import placement
+from tfdist.engines.tf.executables import Executable
 from tfdist.engines.tf.linkage import naming_who_forces_xla
 from tfdist.engines.tf.programs import (
     Signatures,
@@ -29,6 +30,7 @@ from tfdist.engines.tf.programs import (
     to_host,
     trace,
 )
+from tfdist.engines.tf.replicas.copies import Copies
 from tfdist.engines.tf.replicas.tracing import Trace
 from tfdist.engines.tf.retrying import Snapshot, updating_last
 from tfdist.engines.tf.scopes import is_from_scope, outside_any_scope
@@ -81,8 +83,11 @@ class EagerStep(Step):
 class CompiledStep(Step):
     """The model's own step on one device. It outlives a call, so must not keep the model alive."""
 
-    def __init__(self, model: keras.Model, mode: Mode, plan: Plan, xla_loops: bool) -> None:
-        self.plan = plan
+    def __init__(
+        self, model: keras.Model, mode: Mode, plan: Plan, xla_loops: bool, copies: Copies | None
+    ) -> None:
+        """`copies` hold the variables on the plan's devices, if the model's own lie elsewhere."""
+        self.plan, self._copies = plan, copies
         self.loops = mode != "predict"
         self._model: Callable[[], keras.Model] = weakref.ref(model)
         self._mode, self._xla_loops = mode, xla_loops
@@ -115,6 +120,7 @@ class CompiledStep(Step):
         return self._moves != placement.moves()
 
     def reset_metrics(self) -> None:
+        self.release()
         (self._reset or self._model().reset_metrics)()
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
@@ -137,7 +143,8 @@ class CompiledStep(Step):
         if program is None:
             self.compilations += 1
             with outside_any_scope():
-                program = compile_program(self._step(block.table, variant), block.table, variant)
+                traced = compile_program(self._step(block.table, variant), block.table, variant)
+                program = self._executable(traced)
         # A step that may fail runs alone, so that it can be undone.
         self._to_model()
         before = Snapshot(self._model(), self._mode == "train", [*self.extra_variables.values()])
@@ -165,14 +172,30 @@ class CompiledStep(Step):
         self._programs[variant] = program
         return result
 
+    def pause(self) -> None:
+        if self._copies:
+            self._copies.pull(briefly=True)
+
     def release(self, together: bool = True) -> None:
-        """The step works on the model's own variables."""
+        if self._copies:
+            self._copies.pull()
 
     def _from_model(self) -> None:
         """Give the model's state to the variables that the programs work on, if those differ."""
+        if self._copies:
+            self._copies.push()
 
     def _to_model(self, discard: bool = False) -> None:
         """Let the model's own variables show the state that those hold, or `discard` it."""
+        if self._copies:
+            (self._copies.discard if discard else self._copies.show)()
+
+    def _executable(self, traced: Any) -> Any:
+        executable = Executable(traced)
+        if self._copies:
+            self._copies.add(executable.variables, executable.variables)
+            executable.move(self.plan.devices[0], partial(self._copies.at, place=0))
+        return executable
 
     def _variant(self, block: Block) -> Variant:
         specs = batch_specs(block)

@@ -28,6 +28,8 @@ def find_strategy(
     model: keras.Model, hardware: Hardware, requested: Any
 ) -> tuple[str | Topology, tf.distribute.Strategy | None]:
     """What `strategy=` and the model's scope ask for, and the user's strategy object if any."""
+    if isinstance(requested, Topology):
+        return requested, None
     with outside_any_scope():
         own = model.distribute_strategy
     if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not own:

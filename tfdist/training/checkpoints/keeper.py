@@ -14,6 +14,7 @@ import keras
 import numpy as np
 
 from tfdist.data.bookmark import Bookmark, global_generators, set_global_generators
+from tfdist.engines.workers import current_worker
 from tfdist.model.calls import Mode
 from tfdist.model.lazy import is_lazy
 from tfdist.training.breaks import SIGTERM_STATUS, Breaks, Pause
@@ -140,7 +141,10 @@ class Keeper(Breaks):
     def wants_pause(self) -> Pause:
         """A time limit lets a validation finish, or a long one could never be got past."""
         late = self.at.stage != "validation" and time.monotonic() >= self._deadline
-        return Pause.TERMINATED if self._terminated else Pause.OUT_OF_TIME if late else Pause.NONE
+        worker = current_worker()
+        if self._terminated or (worker and worker.terminated and self._storage.saves):
+            return Pause.TERMINATED
+        return Pause.OUT_OF_TIME if late else Pause.NONE
 
     def save(self) -> None:
         if not self._storage.saves:

@@ -72,6 +72,7 @@ class Bridge:
             programs = Programs(
                 lowered, self.mesh, self._state.slots(lowered.variables), lambda _: extremes
             )
+            programs.shares = not on_host  # its batches then refer to the model's own graph
             reuse.keep(model, mode, key, (lowered, programs))
         step = BridgedStep(model, plan, lowered, self._state, programs, self._hardware, on_host)
         # Inside an XLA loop, a CPU's convolutions are many times slower.

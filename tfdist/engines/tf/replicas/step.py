@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.data.batch import Batch, Block, Share
+from tfdist.engines.tf.executables import Executable
 from tfdist.engines.tf.programs import Specs, Variant, batch_specs, present, rows_of
 from tfdist.engines.tf.replicas.batch_norm import statistics_by_micro_batch
 from tfdist.engines.tf.replicas.kernels import HALVES
@@ -42,7 +43,7 @@ class ReplicaStep(CompiledStep):
         replicas: Replicas,
         float16_gradients: bool = False,
     ) -> None:
-        super().__init__(model, mode, plan, xla_loops)
+        super().__init__(model, mode, plan, xla_loops, replicas.copies)
         self._replicas, self._float16_gradients = replicas, float16_gradients
         self._on_tpu = plan.strategy == "tpu"
 
@@ -52,11 +53,6 @@ class ReplicaStep(CompiledStep):
     def exchange_seconds(self, values: int) -> float | None:
         return None if self.plan.strategy == "pipeline" else self._replicas.exchange_seconds(values)
 
-    def reset_metrics(self) -> None:
-        if self._replicas.copies:
-            self._replicas.copies.pull()
-        super().reset_metrics()
-
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
         reached, result = super().run(block, start, stop, halt_on_nan)
         # A new program runs a single step, and it may be new on this rank alone.
@@ -65,21 +61,9 @@ class ReplicaStep(CompiledStep):
             return super().run(block, reached, stop, halt_on_nan)
         return reached, result
 
-    def pause(self) -> None:
-        if self._replicas.copies:
-            self._replicas.copies.pull(briefly=True)
-
-    def release(self, together: bool = True) -> None:
-        if self._replicas.copies:
-            self._replicas.copies.pull()
-
-    def _from_model(self) -> None:
-        if self._replicas.copies:
-            self._replicas.copies.push()
-
-    def _to_model(self, discard: bool = False) -> None:
-        if copies := self._replicas.copies:
-            (copies.discard if discard else copies.show)()
+    def _executable(self, traced: Any) -> Any:
+        """Collectives and a TPU's programs have identities of their own, so they are not shared."""
+        return traced if self.plan.ranks > 1 or self._on_tpu else Executable(traced)
 
     def _variant(self, block: Block) -> Variant:
         """The usual shapes get programs of their own, and the others share one for any size."""
