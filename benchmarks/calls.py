@@ -101,7 +101,10 @@ def main(_: list[str]) -> None:
     if "again" in parts:
         apart(calls_again, backend)
     if "models" in parts:
-        ours, theirs = apart(many_models, backend, True, 100), apart(many_models, backend, False, 15)
+        ours, theirs = (
+            apart(many_models, backend, True, 100),
+            apart(many_models, backend, False, 15),
+        )
         print(f"Each further model leaves {ours:.1f} MB behind; under model.fit, {theirs:.1f} MB")
     if "rows" in parts:
         apart(more_rows, backend)

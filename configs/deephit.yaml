@@ -5,6 +5,7 @@ task: survival
 seed: 0
 strategy: auto
 cpu_devices: null   # 2 rehearses a run on two devices, on any machine.
+folds: null         # 5 scores every row by cross-validation, and then keeps a model of all rows.
 bootstrap: null     # 200 adds an interval to each score.
 times: []           # [365, 1825] adds AUC, calibration and decision curves at these times.
 
@@ -14,6 +15,8 @@ data:
   event: event            # 0 for censored and 1, 2, ... for the cause; or yes and no; or names.
   start: null             # Columns of dates, in place of the duration.
   end: null
+  entry: null             # For delayed entry, a column of the times when observation began.
+  weights: null           # A column of weights for the rows.
   censored: []            # The events that mean censored, where that is unclear.
   causes: []              # Competing causes that have names: [relapse, death=dead+died]
   na: []                  # Codes for a missing feature: [999, Unknown, stage=9]

@@ -12,7 +12,8 @@ from tests.support import run_python
 
 PACKAGE = Path(tfdist.__file__).parent
 # Each may import only from those after it.
-LAYERS = ["__main__", "cli", "survival", "tables", "run_folder", "__init__", "api", "training"]
+LAYERS = ["__main__", "cli", "survival", "tables", "run_folder", "deephit_settings", "stopping"]
+LAYERS += ["__init__", "api", "training"]
 LAYERS += ["engines", "model", "data"]
 LAYERS += ["cluster", "planning", "hardware", "packing", "yaml_file", "errors"]
 
@@ -30,7 +31,7 @@ def test_imports_point_down_the_layers_and_never_into_keras_src():
     for path in PACKAGE.rglob("*.py"):
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         allowed = (
-            ["survival", "tables", "run_folder", "__init__", "api", "errors"]
+            [*LAYERS[LAYERS.index("survival") : LAYERS.index("training")], "errors"]
             if layer == "survival"
             else LAYERS[LAYERS.index(layer) :]
         )

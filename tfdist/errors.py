@@ -70,6 +70,10 @@ class CheckpointError(TfdistError):
     """A checkpoint cannot be written, or cannot be resumed from."""
 
 
+class Diverged(TfdistError):
+    """The loss has become NaN or infinite."""
+
+
 class RunsFailed(TfdistError):
     """Some runs of `fit_many` or `cross_validate` failed. The others have trained their models.
 

@@ -13,6 +13,8 @@ import pytest
 from lifelines import CoxPHFitter
 
 from tfdist.cli import main
+from tfdist.cli._config import SurvivalConfig
+from tfdist.cli._run_checkpoints import checkpoints_for
 from tfdist.survival import DeepHitEstimator, concordance_td, integrated_brier_score
 
 DEEPHIT = Path(__file__).parents[2] / "configs" / "deephit.yaml"
@@ -262,3 +264,29 @@ def test_a_newer_or_damaged_run_is_refused(run, fails, tmp_path, name, text, mes
     (copy / name).write_text(text)
     data = run.parent / "patients.csv"
     assert message in fails("predict", "--run", copy, "--data", data, "--out", tmp_path / "p.csv")
+
+
+def test_folds_give_intervals_and_a_model_of_all_rows(patients, succeeds, fails, tmp_path):
+    rows = patients[:400].drop(columns="split")
+    rows.assign(seen=rows.duration * (rows.index % 2) / 4, w=1 + rows.index % 3).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    command = ["fit", "--config=deephit", "--data", tmp_path / "t.csv", "--out", tmp_path / "run"]
+    command += ["--folds=2", "--epochs=5", "--entry=seen", "--weights=w", "--times=20"]
+    assert "Leave out --split and --bootstrap" in fails(*command, "--bootstrap=10")
+    printed = succeeds(*command, "--subgroups=arm").out
+    metrics = saved(tmp_path / "run", "metrics.json")
+    assert metrics["rows"] == {"all": 400} and len(metrics["difference"]["horizons"]) == 6
+    gaps = np.subtract(metrics["uno"], metrics["cox"]["uno"])
+    np.testing.assert_allclose(metrics["difference"]["uno"], gaps)
+    low, high = metrics["difference"]["intervals"]["uno"][0]
+    assert f"{gaps[0]:.3f} (95% interval {low:.3f} to {high:.3f})" in printed
+    assert "by 2-fold cross-validation" in (tmp_path / "run/report.html").read_text()
+    assert not list((tmp_path / "run").glob("checkpoints*"))
+    assert (
+        len(DeepHitEstimator.load(tmp_path / "run").predict(rows[["age", "arm", "marker"]])) == 400
+    )
+
+
+def test_a_run_that_version_0_1_left_unfinished_finds_its_checkpoints():
+    assert checkpoints_for(Path("run"), SurvivalConfig()).name == "checkpoints-54672a85"

@@ -9,9 +9,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from tests.support import run_python
+from tfdist.deephit_settings import Settings
 from tfdist.errors import InputError, TfdistWarning
 from tfdist.survival import DeepHitEstimator
-from tfdist.survival._settings import Settings
 from tfdist.survival._training import _share_out
 from tfdist.tables.cohort import Roles, read_cohort
 from tfdist.tables.encoding import learn_encoding

@@ -19,6 +19,7 @@ from tfdist.survival import (
     uno_concordance,
 )
 from tfdist.survival._horizon_scores import SCORES
+from tfdist.survival._outcomes import Outcomes
 from tfdist.survival._scores import all_intervals, all_scores
 
 # From benchmarks/survival/references.py.
@@ -30,7 +31,7 @@ CURVES = Curves(np.array(OUTSIDE["edges"]), np.array(OUTSIDE["cumulative"]))
 
 
 def test_every_reported_score_equals_an_outside_librarys():
-    scores = all_scores(DURATIONS, EVENTS, CURVES)
+    scores = all_scores(Outcomes.checked(DURATIONS, EVENTS), CURVES)
     assert len(scores) == 9
     for (name, cause), value in scores.items():
         expected = OUTSIDE[name] if cause is None else OUTSIDE[name][cause - 1]
@@ -85,8 +86,10 @@ def test_with_no_censoring_unos_competing_concordance_is_harrells_through_every_
 
 @pytest.mark.parametrize("resamples", [2, 20])
 def test_every_interval_holds_its_estimate(resamples):
-    values = list(all_scores(DURATIONS, EVENTS, CURVES).values())
-    low, high = all_intervals(DURATIONS, EVENTS, CURVES, np.arange(90), resamples, 0).T
+    values = list(all_scores(Outcomes.checked(DURATIONS, EVENTS), CURVES).values())
+    low, high = all_intervals(
+        Outcomes.checked(DURATIONS, EVENTS), CURVES, np.arange(90), resamples, 0
+    ).T
     assert (low <= values).all() and (values <= high).all() and (low < high).all()
 
 

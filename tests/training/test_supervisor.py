@@ -3,7 +3,6 @@
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
-from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -29,6 +28,7 @@ from tfdist.model.reading import reading_for
 from tfdist.planning.plan import POOLED
 from tfdist.training import call as calls
 from tfdist.training import inspection
+from tfdist.training.arguments import Arguments
 
 X, Y = regression()
 QUIET = {"batch_size": 20, "shuffle": False, "verbose": 0}
@@ -45,8 +45,7 @@ def wide_model():
 
 def supervised(model, example, memory, strategy="auto", micro_batch_size="auto"):
     """The supervisor of a training step on all of the example's rows, which has not run."""
-    given = SimpleNamespace(model=model, verbose=0, callbacks=None, sharded_input=False)
-    given.strategy, given.micro_batch_size = strategy, micro_batch_size
+    given = Arguments(model=model, verbose=0, strategy=strategy, micro_batch_size=micro_batch_size)
     hardware = calls.hardware_for(strategy)
     hardware = replace(hardware, device_memory=memory or hardware.device_memory)
     with ExitStack() as at_end, pytest.MonkeyPatch.context() as patch:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tfdist.cli._schema import Rule, build
+from tfdist.deephit_settings import Monitor, Settings
 from tfdist.errors import InputError, did_you_mean
 from tfdist.yaml_file import read_yaml
 
@@ -19,6 +20,8 @@ EXAMPLE_TABLE = "lifelines:gbsg2"
 Count = Annotated[int, Rule(lambda n: n >= 1, "a whole number of 1 or more")]
 Size = Annotated[int, Rule(lambda n: 1 <= n <= 4096, "a whole number from 1 to 4096")]
 Seed = Annotated[int, Rule(lambda n: 0 <= n < 2**31, "a whole number from 0 to 2147483647")]
+Members = Annotated[int, Rule(lambda n: 1 <= n <= 100, "a whole number from 1 to 100")]
+Folds = Annotated[int, Rule(lambda n: 2 <= n <= 20, "a whole number from 2 to 20")]
 Positive = Annotated[float, Rule(lambda x: x > 0, "a number above 0")]
 NotNegative = Annotated[float, Rule(lambda x: x >= 0, "a number of 0 or more")]
 Share = Annotated[float, Rule(lambda x: 0 <= x <= 1, "a number from 0 to 1")]
@@ -38,14 +41,14 @@ FileOrFunction = Annotated[
 
 @dataclass(frozen=True)
 class Training:
-    epochs: Count = 100
-    batch_size: Count = 128
-    patience: Count | None = 10
+    epochs: Count = Settings.epochs
+    batch_size: Count = Settings.batch_size
+    patience: Count | None = Settings.patience
 
 
 @dataclass(frozen=True)
 class SurvivalTraining(Training):
-    monitor: Literal["loss", "concordance"] = "loss"
+    monitor: Monitor = Settings.monitor
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class TableData:
     event: Name = "event"
     start: Name | None = None
     end: Name | None = None
+    entry: Name | None = None
+    weights: Name | None = None
     censored: list[Name | int] = field(default_factory=list)
     causes: list[Name | int] = field(default_factory=list)
     na: list[Name | float] = field(default_factory=list)
@@ -70,24 +75,24 @@ class TableData:
 
 @dataclass(frozen=True)
 class DeepHitModel:
-    members: Annotated[int, Rule(lambda n: 1 <= n <= 100, "a whole number from 1 to 100")] = 5
-    max_bins: Size = 48
-    shared_units: list[Size] = field(default_factory=lambda: [64])
-    head_units: list[Size] = field(default_factory=lambda: [32])
-    dropout: Rate = 0.3
-    time_basis: Size = 16
+    members: Members = Settings.members
+    max_bins: Size = Settings.max_bins
+    shared_units: list[Size] = field(default_factory=lambda: list(Settings.shared_units))
+    head_units: list[Size] = field(default_factory=lambda: list(Settings.head_units))
+    dropout: Rate = Settings.dropout
+    time_basis: Size = Settings.time_basis
 
 
 @dataclass(frozen=True)
 class Loss:
-    alpha: Share = 0.5
-    sigma: Positive = 0.3
+    alpha: Share = Settings.alpha
+    sigma: Positive = Settings.sigma
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    learning_rate: Positive = 0.005
-    weight_decay: NotNegative = 0.3
+    learning_rate: Positive = Settings.learning_rate
+    weight_decay: NotNegative = Settings.weight_decay
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,7 @@ class SurvivalConfig(Config):
     loss: Loss = Loss()
     optimizer: Optimizer = Optimizer()
     training: SurvivalTraining = SurvivalTraining()
+    folds: Folds | None = None
     times: list[Positive] = field(default_factory=list)
     bootstrap: (
         Annotated[int, Rule(lambda n: 2 <= n <= 10_000, "a whole number from 2 to 10000")] | None

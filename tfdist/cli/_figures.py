@@ -21,6 +21,8 @@ from tfdist.errors import InputError
 from tfdist.survival import _explanation, _plots
 from tfdist.survival._fitted import Fitted
 from tfdist.survival._horizon_scores import horizon_of
+from tfdist.survival._observed import observed_incidence
+from tfdist.survival._outcomes import Outcomes
 from tfdist.survival._scores import calibration_of
 from tfdist.tables.cohort import Cohort
 
@@ -45,7 +47,7 @@ def overview(fitted: Fitted, test: Cohort, curves: survival.Curves) -> Iterator[
             f'Incidence of cause "{cause}", in thirds by its predicted risk. Solid: their mean '
             "prediction. Dashed: Aalen-Johansen.",
         )
-    judged = test.durations, test.events, curves
+    judged = Outcomes.of(test), curves
     calibrations = {cause: calibration_of(*judged, number) for number, cause in causes.items()}
     yield _figure(
         partial(survival.plot_calibration, calibrations),
@@ -108,7 +110,7 @@ def _by_risk(
     for rows in groups.values():
         mean = survival.Curves(own.edges, own[rows].cumulative.mean(axis=2, keepdims=True))
         predicted.append(mean.incidence(times)[0, 0])
-        seen = survival.aalen_johansen(test.durations[rows], test.events[rows], times, cause)
+        seen = observed_incidence(Outcomes.of(test[rows]), times, cause)
         observed.append(np.where(times <= test.durations[rows].max(), seen, np.nan))
     return times, np.array(predicted), np.array(observed), list(groups)
 

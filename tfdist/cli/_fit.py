@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import json
 import os
 from pathlib import Path
@@ -15,7 +16,7 @@ import tfdist
 from tfdist import run_folder
 from tfdist.cli import _run_checkpoints
 from tfdist.cli._config import ModelConfig, SurvivalConfig, find_config, read_config
-from tfdist.errors import InputError
+from tfdist.errors import Diverged, InputError
 
 USAGE = "tfdist fit --config FILE --out FOLDER [flags]"
 CONFIG_HELP = "A YAML file, or a bundled one by name, such as deephit. Flags override it."
@@ -60,6 +61,8 @@ OVERRIDES: dict[str, tuple[Any, str, str]] = {
     ),
     "start": (flags.DEFINE_string, "data.start", "Column of first dates, in place of --duration."),
     "end": (flags.DEFINE_string, "data.end", "Column of the dates of the event or of censoring."),
+    "entry": (flags.DEFINE_string, "data.entry", "Column of the times when observation began."),
+    "weights": (flags.DEFINE_string, "data.weights", "Column of weights for the rows."),
     "censored": (define_list, "data.censored", "Outcomes that mean censored: alive,lost"),
     "causes": (define_list, "data.causes", "Competing causes, by name: relapse,death=dead+died"),
     "na": (define_list, "data.na", NA_HELP),
@@ -83,6 +86,7 @@ OVERRIDES: dict[str, tuple[Any, str, str]] = {
         '"." or ",", where the table does not show it.',
     ),
     "download": (flags.DEFINE_bool, "data.download", "Let TFDS fetch a data set that is missing."),
+    "folds": (flags.DEFINE_integer, "folds", "Cross-validate in this many folds, beside Cox."),
     "bootstrap": (
         flags.DEFINE_integer,
         "bootstrap",
@@ -132,14 +136,12 @@ def run(values: flags.FlagValues) -> dict[str, Any]:
     checkpoints = _run_checkpoints.checkpoints_for(out, config)
 
     # Imported here so that each task needs only its own extra.
-    if isinstance(config, SurvivalConfig):
-        from tfdist.cli import _survival_task
-
-        trained = _survival_task.train(config, checkpoints)
-    else:
-        from tfdist.cli import _tfds_task
-
-        trained = _tfds_task.train(config, checkpoints)
+    task = "_survival_task" if isinstance(config, SurvivalConfig) else "_tfds_task"
+    try:
+        trained = importlib.import_module(f"tfdist.cli.{task}").train(config, checkpoints)
+    except Diverged:
+        _run_checkpoints.discard(checkpoints)
+        raise
     if tfdist.is_chief():
         resolved = yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
         texts = {
@@ -158,12 +160,17 @@ def describe(result: dict[str, Any]) -> str:
         titles = {"c_td": f"concordance ({label})", "integrated_brier": "integrated Brier score"}
         if len(result["c_td"]) > 1:
             titles = {"uno": "competing-risks concordance (uno, by cause)", **titles}
-        cox = result["cox"]
+        cox, kind = result["cox"], "Cross-validated" if "folds" in result else "Test"
         scores = [
-            f"Test {title}: {_figures(result[name])}"
+            f"{kind} {title}: {_figures(result[name])}"
             + (f" (Cox regression: {_figures(cox[name])})" if cox else "")
             for name, title in titles.items()
         ]
+        if difference := result.get("difference"):
+            scores += [
+                f"Difference from Cox regression in {title}: {_with_intervals(difference, name)}"
+                for name, title in titles.items()
+            ]
         scores += [
             f"At time {at['time']:g}, cause {at['cause']}: AUC {_figures(at['auc'])}, Brier score "
             f"{_figures(at['brier'])}, observed/expected {_figures(at['observed_over_expected'])}, "
@@ -177,6 +184,17 @@ def describe(result: dict[str, Any]) -> str:
             for name, value in result["test"].items()
         ]
     return "\n".join([*scores, f"Saved the run in {result['out']}"])
+
+
+def _with_intervals(scores: dict[str, Any], name: str) -> str:
+    values, intervals = scores[name], scores["intervals"][name]
+    pairs = (
+        zip(values, intervals, strict=True) if isinstance(values, list) else [(values, intervals)]
+    )
+    return ", ".join(
+        _figures(value) + (f" (95% interval {ends[0]:.3f} to {ends[1]:.3f})" if ends else "")
+        for value, ends in pairs
+    )
 
 
 def _figures(score: Any) -> str:

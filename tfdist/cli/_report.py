@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,11 @@ _COMPETING = (
     " Harrell's and Uno's concordance allow for competing causes, as Wolbers and others define it. "
     "The time-dependent one is the DeepHit paper's, which counts other causes as censored."
 )
+_FOLDS = (
+    " Every row is a test row of the one model that did not see it, and the saved model is fitted "
+    "on all rows. A concordance is the mean over the folds. Brackets hold 95% intervals; one for a "
+    "difference that includes 0 does not tell the two models apart."
+)
 _AT_HORIZONS = {
     "auc": "AUC",
     "brier": "Brier score",
@@ -55,15 +60,24 @@ figure { margin: 0 } img { width: 100% }
 """
 
 
+class Judged(NamedTuple):
+    """The scored rows with their curves, and a model to explain with rows it has not seen."""
+
+    rows: Cohort
+    curves: survival.Curves
+    model: Fitted
+    unseen: Cohort
+
+
 def render(
     config: SurvivalConfig,
     fitted: Fitted,
-    test: Cohort,
-    curves: survival.Curves,
+    judged: Judged,
     metrics: dict[str, Any],
-    plan: Plan,
+    plan: Plan | None,
     cautions: list[str],
 ) -> str:
+    test, curves = judged.rows, judged.curves
     title = escape(f"DeepHit on {Path(config.data.path).name}")
     items = "".join(f"<li>{escape(caution)}</li>" for caution in dict.fromkeys(cautions))
     facts = {
@@ -73,12 +87,16 @@ def render(
         "Model": f"{config.model.members} networks on {fitted.grid.num_bins} time bins, with a "
         f"share of {float(fitted.model.linear_share.numpy()):.0%} for proportional hazards",
         "Training": f"{metrics['epochs']} epochs from seed {config.seed}. {metrics['plan']}",
-        "Time": f"{plan.spent}. {plan.advice or ''}".strip(),
+        **({"Time": f"{plan.spent}. {plan.advice or ''}".strip()} if plan else {}),
     }
     run = "".join(
         f"<tr><th>{name}</th><td>{escape(text)}</td></tr>" for name, text in facts.items()
     )
     intervals = " Brackets hold 95% bootstrap intervals." if config.bootstrap else ""
+    heading, difference = f"{len(test):,} test rows", ""
+    if config.folds:
+        heading, intervals = f"{len(test):,} rows, by {config.folds}-fold cross-validation", _FOLDS
+        difference = "<th>Difference</th>" * bool(metrics["difference"])
     competing = _COMPETING if len(metrics["causes"]) > 1 else ""
     return f"""{run_folder.REPORT_BEGINS}
 <meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -87,8 +105,8 @@ def render(
 <title>{title}</title><style>{_STYLE}</style></head>
 <body><h1>{title}</h1>
 {f'<ul class="warnings">{items}</ul>' if items else ""}
-<h2>Scores on {len(test):,} test rows</h2>
-<table><tr><th>Score</th><th>Cause</th><th>DeepHit</th><th>Cox</th></tr>
+<h2>Scores on {heading}</h2>
+<table><tr><th>Score</th><th>Cause</th><th>DeepHit</th><th>Cox</th>{difference}</tr>
 {"".join(_score_rows(metrics))}</table>
 <p class="note">The better of each pair is bold. A concordance is 0.5 by chance and 1 at best; the
 other scores are errors, and 0 at best.{competing}{intervals}
@@ -97,7 +115,7 @@ The test rows hold {np.count_nonzero(test.events):,} events; with few, small dif
 mean little.</p>
 <h2>Pictures</h2><div class="figures">{"".join(_figures.overview(fitted, test, curves))}</div>
 {_horizons(config, test, curves, metrics) if config.times else ""}
-<h2>What the predictions rest on</h2>{_explanation(config, fitted, test)}
+<h2>What the predictions rest on</h2>{_explanation(config, judged.model, judged.unseen)}
 <h2>The run</h2><table>{run}</table>
 </body></html>
 """
@@ -118,13 +136,20 @@ def _score_rows(metrics: dict[str, Any]) -> Iterator[str]:
                 text = f"<b>{text}</b>" if best is not None and value == best else text
                 text += _brackets(_pick(scores and scores.get("intervals"), name, index))
                 cells.append(f"<td>{text}</td>")
+            if difference := metrics.get("difference"):
+                value = _pick(difference, name, index)
+                text = "undefined" if value is None else f"{value:+.3f}"
+                cells.append(
+                    f"<td>{text}{_brackets(_pick(difference['intervals'], name, index))}</td>"
+                )
             yield f"<tr><td>{title}</td><td>{escape(str(cause))}</td>{''.join(cells)}</tr>\n"
 
 
 def _horizons(
     config: SurvivalConfig, test: Cohort, curves: survival.Curves, metrics: dict[str, Any]
 ) -> str:
-    models = {"DeepHit": metrics, **({"Cox": metrics["cox"]} if metrics["cox"] else {})}
+    columns = {"DeepHit": metrics, "Cox": metrics["cox"], "Difference": metrics.get("difference")}
+    models = {name: scores for name, scores in columns.items() if scores}
     whole: list[str] = []
     by_subgroup: list[str] = []
     for entries in zip(*(scores["horizons"] for scores in models.values()), strict=True):

@@ -11,17 +11,24 @@ from pathlib import Path
 from tfdist.cli._config import Config
 from tfdist.errors import warn
 
+# Left out while unset, so that a run begun by version 0.1 finds its checkpoints.
+_NEWER_KEYS = {"causes", "entry", "folds", "na", "subgroups", "times", "weights"}
+
 
 def checkpoints_for(folder: Path, config: Config) -> Path:
     """A folder for this config and these data alone, so that nothing else resumes from it."""
     settings = dataclasses.asdict(config)
     del settings["strategy"], settings["cpu_devices"]
+    for section in (settings, settings["data"]):
+        for key in _NEWER_KEYS & section.keys():
+            if not section[key]:
+                del section[key]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     if (path := settings["data"]["path"]) and Path(path).is_file():
         with open(path, "rb") as table:
             digest.update(table.read(100_000_000))  # a longer table is refused
     own = folder / f"checkpoints-{digest.hexdigest()[:8]}"
-    others = [path.parent for path in folder.glob("checkpoints-*/checkpoint-*.tfdist")]
+    others = [path.parent for path in folder.glob("checkpoints-*/**/checkpoint-*.tfdist")]
     if others and not own.exists():
         warn(
             f"{others[0]} is from an unfinished run with other settings or data, so this one "
@@ -32,6 +39,8 @@ def checkpoints_for(folder: Path, config: Config) -> Path:
 
 def discard(checkpoints: Path) -> None:
     """Once a run is over, the same command must train anew: its model's code may have changed."""
+    for of_fold in checkpoints.glob("run-*"):
+        discard(of_fold)
     for path in checkpoints.glob("checkpoint-*.tfdist"):
         path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # the user has put something there

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any
 
 import tfdist
-from tfdist.cli import _run_checkpoints
 from tfdist.cli._config import Config
-from tfdist.errors import TfdistError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,32 +39,21 @@ def fit(
     **arguments: Any,
 ) -> dict[str, Any]:
     """Train, and return the facts of the run that belong beside its scores."""
-    import keras
+    from tfdist.stopping import require_finite_loss, stopping_callbacks
 
-    callbacks = [keras.callbacks.TerminateOnNaN()]
-    patience = config.training.patience
-    if patience is not None and validation_data is not None:
-        callbacks.append(
-            keras.callbacks.EarlyStopping(patience=patience, restore_best_weights=True)
-        )
+    patience = None if validation_data is None else config.training.patience
     history = tfdist.fit(
         model,
         x,
         y,
         validation_data=validation_data,
         epochs=config.training.epochs,
-        callbacks=callbacks,
+        callbacks=stopping_callbacks(patience),
         verbose="auto",
         strategy=config.strategy,
         seed=config.seed,
         checkpoint_dir=checkpoints,
         **arguments,
     )
-    losses = history.history["loss"]
-    if not math.isfinite(losses[-1]):
-        _run_checkpoints.discard(checkpoints)
-        raise TfdistError(
-            f"The loss became {losses[-1]} in epoch {len(losses)}, so nothing was saved. "
-            "Lower the learning rate."
-        )
-    return {"epochs": len(losses), "plan": history.plan.headline}
+    require_finite_loss(history, "Lower the learning rate.")
+    return {"epochs": len(history.history["loss"]), "plan": history.plan.headline}

@@ -67,7 +67,9 @@ class GroupedPass(Iterator[Batch]):
     """The batches of a `grouped` dataset, one by one or, with `stack`, many at once."""
 
     def __init__(self, groups: Iterable[Any], reading: Reading) -> None:
-        self._stacks = (stack for group in groups for stack in _stacks(*group, reading))
+        self._stacks = (
+            stack for parts, shapes in groups for stack in _stacks(parts, shapes, reading)
+        )
         self._stack: Batch | None = None
         self._position = 0
 

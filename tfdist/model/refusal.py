@@ -12,9 +12,9 @@ from tfdist.model.inputs import explain_mismatch
 DATA_ERRORS = (ValueError, TypeError, LookupError)
 
 
-def model_errors() -> tuple[type[Exception], ...]:
-    """What a model raises when it is called in a way that it was not written for."""
-    errors = (*DATA_ERRORS, AssertionError, AttributeError, NotImplementedError)
+def model_errors(*more: type[Exception]) -> tuple[type[Exception], ...]:
+    """What a model raises when it is called in a way that it was not written for, and `more`."""
+    errors = (*DATA_ERRORS, AssertionError, AttributeError, NotImplementedError, *more)
     if keras.backend.backend() != "tensorflow":
         return errors
     import tensorflow as tf

@@ -26,8 +26,9 @@ from tfdist.survival._plots import (
 
 if TYPE_CHECKING:
     from tfdist.survival._estimator import DeepHitEstimator as DeepHitEstimator
+    from tfdist.survival._study import Study as Study
 
-# Without the estimator, so that `import *` too works with no pandas.
+# Without the estimator and its study, so that `import *` too works with no pandas.
 __all__ = [
     "Calibration",
     "CalibrationCurve",
@@ -58,12 +59,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "DeepHitEstimator":
+    if name not in ("DeepHitEstimator", "Study"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _outcomes.needing_extra():
-        from tfdist.survival._estimator import DeepHitEstimator
-    return DeepHitEstimator
+        from tfdist.survival import _estimator
+    return getattr(_estimator, name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "DeepHitEstimator"]
+    return [*__all__, "DeepHitEstimator", "Study"]

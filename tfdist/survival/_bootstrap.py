@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
 from tfdist.survival._curves import Curves
+from tfdist.survival._outcomes import Outcomes
 
 
 def bootstrap_interval(
     score: Callable[..., Any],
-    *columns: ArrayLike | Curves,
+    *columns: ArrayLike | Curves | Outcomes,
     resamples: int = 200,
     confidence: float = 0.95,
     seed: int = 0,
@@ -34,7 +35,7 @@ def bootstrap_interval(
             f"Got {resamples} resamples and a confidence of {confidence}. Pass at least 2, and a "
             "number between 0 and 1."
         )
-    arrays: list[Any] = [each if isinstance(each, Curves) else np.asarray(each) for each in columns]
+    arrays: list[Any] = [c if isinstance(c, Curves | Outcomes) else np.asarray(c) for c in columns]
     estimate, rng = score(*arrays), np.random.default_rng(seed)
     draw = _drawer(len(arrays[0]), groups)
     scores = np.full((resamples, *np.shape(estimate)), np.nan)

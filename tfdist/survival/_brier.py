@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
-from tfdist.survival._observed import just_before, still_followed
-from tfdist.survival._outcomes import needing_extra, require_choice, scorable_outcomes
+from tfdist.survival._observed import known_by, still_followed
+from tfdist.survival._outcomes import Outcomes, needing_extra, require_choice
 from tfdist.survival._steps import Steps, Survival, increasing
 
 Convention = Literal["pycox", "scikit-survival"]
@@ -24,6 +24,8 @@ def brier_score(
     at: ArrayLike | None = None,
     cause: int | None = None,
     convention: Convention = "pycox",
+    entry: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> np.ndarray:
     """The weighted squared error `at` each of these times, by default `times`.
 
@@ -31,22 +33,17 @@ def brier_score(
     `cause`, pass 1 minus its cumulative incidence as `survival`.
     """
     require_choice("convention", convention, Convention)
-    duration, event = scorable_outcomes(durations, events)
-    curves, had_event, as_pycox = (
-        Steps(survival, times, len(event)),
-        event > 0,
-        convention == "pycox",
-    )
+    outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
+    curves, as_pycox = Steps(survival, times, len(outcomes)), convention == "pycox"
     points = curves.times if at is None else increasing(at, "at")
-    followed = still_followed(duration, had_event, events_leave_first=not as_pycox)
-    event_weight = had_event * _inverse(followed(just_before(duration) if as_pycox else duration))
-    other_cause = had_event & (event != cause) & (cause is not None)
+    followed = still_followed(outcomes, events_leave_first=not as_pycox)
+    weigh = known_by(outcomes, followed, before=as_pycox or bool(outcomes.entry.any()))
+    other_cause = (outcomes.events > 0) & (outcomes.events != cause) & (cause is not None)
     scores = []
     for point, column in zip(points, curves.column_at(points), strict=True):
-        alive = duration > point
-        weight = np.where(alive, _inverse(followed(point)), event_weight)
-        error = ((alive | other_cause) - curves[column]) ** 2
-        scores.append(weight @ error / (weight.sum() if as_pycox else len(weight)))
+        weight = weigh(point)
+        error = (((outcomes.durations > point) | other_cause) - curves[column]) ** 2
+        scores.append(weight @ error / (weight if as_pycox else outcomes.weights).sum())
     return np.array(scores)
 
 
@@ -59,6 +56,8 @@ def integrated_brier_score(
     at: ArrayLike | None = None,
     cause: int | None = None,
     convention: Convention = "pycox",
+    entry: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> float:
     """`brier_score` averaged over time: by Simpson's rule for pycox, else by the trapezoid's.
 
@@ -67,12 +66,17 @@ def integrated_brier_score(
     with needing_extra():
         from scipy import integrate
 
-    duration, _ = scorable_outcomes(durations, events)
-    points = integration_times(duration) if at is None else increasing(at, "at")
+    outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
+    points = integration_times(outcomes.durations) if at is None else increasing(at, "at")
     if len(points) < 2:
         raise InputError("at needs two or more times to integrate over.")
     scores = brier_score(
-        duration, events, survival, times, at=points, cause=cause, convention=convention
+        survival=survival,
+        times=times,
+        at=points,
+        cause=cause,
+        convention=convention,
+        **outcomes.arguments,
     )
     rule = integrate.simpson if convention == "pycox" else integrate.trapezoid
     return float(rule(scores, x=points) / (points[-1] - points[0]))
@@ -82,8 +86,3 @@ def integration_times(duration: np.ndarray) -> np.ndarray:
     if duration.min() == duration.max():
         raise InputError("Every duration is the same, so there is no span to integrate over.")
     return np.linspace(duration.min(), duration.max(), 100)
-
-
-def _inverse(probability: np.ndarray) -> np.ndarray:
-    """0 where nobody is followed any more."""
-    return 1 / np.where(probability > 0, probability, np.inf)

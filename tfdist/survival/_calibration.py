@@ -10,15 +10,15 @@ from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
 from tfdist.survival._bootstrap import bootstrap_interval
-from tfdist.survival._observed import aalen_johansen
-from tfdist.survival._outcomes import probabilities, scorable_outcomes
+from tfdist.survival._observed import observed_incidence
+from tfdist.survival._outcomes import Outcomes, probabilities
 
 MAX_GROUPS, ROWS_A_GROUP = 10, 30
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """For each group of rows, the probability of the event by `time`, and the number of rows."""
+    """For each group of rows, the probability of the event by `time`, and its count or weight."""
 
     time: float
     predicted: np.ndarray
@@ -39,19 +39,21 @@ def calibration(
     *,
     cause: int | None = None,
     groups: int | None = None,
+    entry: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> Calibration:
     """Compare `incidence`, each row's predicted P(event by `time`), with what was observed.
 
     Rows are grouped by quantiles of the prediction: by default in ten, or in fewer to give each
     30 rows. A group is observed by Kaplan-Meier, or for one `cause` by Aalen-Johansen.
     """
-    duration, event = scorable_outcomes(durations, events)
-    predicted = probabilities("incidence", incidence, len(event))
+    outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
+    predicted, duration = probabilities("incidence", incidence, len(outcomes)), outcomes.durations
     if not 0 <= time <= duration.max():
         raise InputError(
             f"time is {time}, but these rows are followed from 0 to {duration.max():g}."
         )
-    return _compare(duration, event, predicted, _group(predicted, groups), time, cause)
+    return _compare(outcomes, predicted, _group(predicted, groups), time, cause)
 
 
 def calibration_interval(
@@ -64,6 +66,8 @@ def calibration_interval(
     subjects: ArrayLike | None = None,
     resamples: int = 200,
     seed: int = 0,
+    entry: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> np.ndarray:
     """A 95% interval, (low, high), for the `error` of `calibration` with its default groups.
 
@@ -72,18 +76,19 @@ def calibration_interval(
     least the estimate less the noise's mean size, and at most the estimate plus its signed mean.
     Rows with the same value in `subjects` are drawn together.
     """
-    whole = calibration(durations, events, incidence, time, cause=cause)
+    outcomes = Outcomes.checked(durations, events, entry, weights)
+    whole = calibration(incidence=incidence, time=time, cause=cause, **outcomes.arguments)
     gaps, shares = whole.observed - whole.predicted, whole.rows / whole.rows.sum()
 
-    def noise(duration: Any, event: Any, predicted: Any, group: Any) -> list[float]:
-        drawn = _compare(duration, event, predicted, group, time, cause)
+    def noise(outcomes: Outcomes, predicted: Any, group: Any) -> list[float]:
+        drawn = _compare(outcomes, predicted, group, time, cause)
         if len(drawn.rows) < len(gaps):
             raise InputError("This draw has no row of some group.")
         change = drawn.observed - drawn.predicted - gaps
         return [shares @ np.abs(change), -shares @ (np.where(gaps < 0, -1, 1) * change)]
 
     predicted = np.asarray(incidence, np.float64)
-    columns = durations, events, predicted, _group(predicted, None)
+    columns = outcomes, predicted, _group(predicted, None)
     _, (size, signed) = bootstrap_interval(
         noise, *columns, resamples=resamples, seed=seed, groups=subjects
     )
@@ -99,17 +104,17 @@ def _group(predicted: np.ndarray, groups: int | None) -> np.ndarray:
 
 
 def _compare(
-    duration: np.ndarray,
-    event: np.ndarray,
+    outcomes: Outcomes,
     predicted: np.ndarray,
     group: np.ndarray,
     time: float,
     cause: int | None,
 ) -> Calibration:
     members = [group == each for each in np.unique(group)]
+    weights = outcomes.weights
     return Calibration(
         float(time),
-        predicted=np.array([predicted[rows].mean() for rows in members]),
-        observed=np.array([aalen_johansen(duration[r], event[r], time, cause) for r in members]),
-        rows=np.array([rows.sum() for rows in members]),
+        predicted=np.array([np.average(predicted[r], weights=weights[r]) for r in members]),
+        observed=np.array([observed_incidence(outcomes[r], time, cause) for r in members]),
+        rows=np.array([r.sum() if (weights == 1).all() else weights[r].sum() for r in members]),
     )

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
 from tfdist.survival._grid import TimeGrid
-from tfdist.survival._outcomes import scorable_outcomes
+from tfdist.survival._outcomes import Outcomes
 from tfdist.survival._scores import mean_concordance
 
 # Bounds the cost of an epoch's score on a large table.
@@ -31,10 +31,13 @@ class ValidationConcordance(keras.callbacks.Callback):
         events: ArrayLike,
         grid: TimeGrid,
         batch_size: int = 1024,
+        *,
+        entry: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> None:
         super().__init__()
-        self._outcomes, self._grid = scorable_outcomes(durations, events), grid
-        rows = len(self._outcomes[0])
+        self._outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
+        self._grid, rows = grid, len(self._outcomes)
         x = keras.tree.map_structure(np.asarray, x)
         if any(part.shape[:1] != (rows,) for part in keras.tree.flatten(x)):
             raise InputError(f"There are {rows} durations. Pass as x arrays with as many rows.")
@@ -51,7 +54,7 @@ class ValidationConcordance(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
         outputs = self.outputs()
         logs["val_concordance"] = (
-            mean_concordance(*self._outcomes, self._grid.curves(outputs), _MOST_TIMES)
+            mean_concordance(self._outcomes, self._grid.curves(outputs), _MOST_TIMES)
             if np.isfinite(outputs).all()
             else np.nan
         )

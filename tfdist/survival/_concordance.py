@@ -5,7 +5,7 @@ Pairs are counted by sorting, never listed, so memory is linear in the rows.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,10 +13,9 @@ from numpy.typing import ArrayLike
 from tfdist.errors import InputError
 from tfdist.survival._observed import still_followed
 from tfdist.survival._outcomes import (
-    needing_extra,
+    Outcomes,
     one_number_a_row,
     require_choice,
-    scorable_outcomes,
 )
 from tfdist.survival._steps import Steps, Survival
 
@@ -32,6 +31,8 @@ def concordance_td(
     times: ArrayLike,
     *,
     convention: Convention = "adj_antolini",
+    entry: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> float:
     """Antolini's time-dependent concordance, with ties scored as by pycox's method of that name.
 
@@ -39,12 +40,12 @@ def concordance_td(
     cumulative incidence. For the exact score of a function of time, pass the distinct durations.
     """
     require_choice("convention", convention, Convention)
-    duration, event = scorable_outcomes(durations, events)
-    curves = Steps(survival, times, len(event))
-    if len(duration) < 2:
+    outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
+    curves = Steps(survival, times, len(outcomes))
+    if len(outcomes) < 2:
         raise InputError("A concordance compares pairs of rows, so it needs at least two.")
-    order = np.argsort(duration)
-    duration, had_event = duration[order], event[order] > 0
+    order, duration, event, weight = _in_order_of_time(outcomes)
+    had_event = event > 0
     column_of_row = curves.column_at(duration)
     # Pairs in which the second row's value is above the event's, equal to it, and all of them.
     unequal, tied, both_events = np.zeros((3, 3))
@@ -53,44 +54,46 @@ def concordance_td(
         start, stop = np.searchsorted(column_of_row, [column, column + 1])
         values, is_event = curves[column][order[start:]], had_event[start:stop]
         own, later = values[: stop - start], values[stop - start :]
-        unequal += _count_against(own[is_event], later)
+        of_events, of_own = weight[start:stop] * is_event, weight[start:stop]
+        unequal += _count_against(own[is_event], of_own[is_event], later, weight[stop:])
         if len(own) == 1:
-            both_events[1:] += 1  # the row with itself
+            both_events[1:] += of_own**2  # the row with itself
             continue
         time_rank, value_rank = _ranks(duration[start:stop]), _ranks(own)
-        unequal += _count_unequal_times(time_rank, value_rank, is_event)
-        tied += _count_in_groups(time_rank, value_rank, is_event, ~is_event)
-        both_events += _count_in_groups(time_rank, value_rank, is_event, is_event)
+        unequal += _count_unequal_times(time_rank, value_rank, of_events, of_own)
+        tied += _count_in_groups(time_rank, value_rank, of_events, of_own - of_events)
+        both_events += _count_in_groups(time_rank, value_rank, of_events, of_events)
     above, equal, pairs = unequal + tied
     if convention == "adj_antolini":
         # Pairs tied in time count in both orders. Two events score 1 if equal, else a half.
-        alike, two_events = both_events[1:] - had_event.sum()  # less each row with itself
+        alike, two_events = both_events[1:] - weight**2 @ had_event  # less each row with itself
         above += tied[0] + (equal + tied[1] + alike + two_events) / 2
         pairs += tied[2] + two_events
-    if not pairs:
-        raise InputError(_NO_PAIR)
-    return float(above / pairs)
+    return _share(above, pairs, weight, _NO_PAIR)
 
 
 def harrell_concordance(
-    durations: ArrayLike, events: ArrayLike, risk: ArrayLike, *, cause: int | None = None
+    durations: ArrayLike,
+    events: ArrayLike,
+    risk: ArrayLike,
+    *,
+    cause: int | None = None,
+    entry: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> float:
-    """Harrell's concordance, by lifelines. A higher risk means an earlier event.
+    """Harrell's concordance, as in lifelines. A higher risk means an earlier event.
 
     Equal risks score a half. Of rows tied in time, only an event and a censored row are a pair.
     For one `cause` it is Wolbers's: a row with another cause never has this one, so it should rank
     below every row that does.
     """
-    with needing_extra():
-        from lifelines.utils import concordance_index
-
-    duration, event = scorable_outcomes(durations, events)
-    safety = -one_number_a_row("risk", risk, len(event))
+    outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
+    safety = -one_number_a_row("risk", risk, len(outcomes))
+    order, duration, event, weight = _in_order_of_time(outcomes)
     own, competing = _own_and_competing(event, cause)
-    try:
-        return float(concordance_index(np.where(competing, duration.max(), duration), safety, own))
-    except ZeroDivisionError:
-        raise InputError(_NO_PAIR) from None
+    time_rank = 2 * _ranks(np.where(competing, duration.max(), duration)) + ~own
+    counts = _count_unequal_times(time_rank, _ranks(safety[order]), own * weight, weight)
+    return _share(counts[0] + counts[1] / 2, counts[2], weight, _NO_PAIR)
 
 
 def uno_concordance(
@@ -100,30 +103,55 @@ def uno_concordance(
     *,
     tau: float | None = None,
     cause: int | None = None,
+    entry: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> float:
     """Uno's concordance, as in scikit-survival: Harrell's pairs, weighted for censoring.
 
     Only events before `tau` count, by default all. The weights come from a Kaplan-Meier curve of
     the censoring in these same rows. For one `cause` it is Wolbers's, as in hazardous.
     """
-    duration, event = scorable_outcomes(durations, events)
-    safety = -one_number_a_row("risk", risk, len(event))
-    order = np.argsort(duration)  # searches are quicker in order
-    duration, event, value_rank = duration[order], event[order], _ranks(safety[order])
-    own, competing = _own_and_competing(event, cause)
-    followed = still_followed(duration, event > 0, events_leave_first=True)(duration)
+    outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
+    safety = -one_number_a_row("risk", risk, len(outcomes))
+    order, duration, event, of_row = _in_order_of_time(outcomes)
+    value_rank, (own, competing) = _ranks(safety[order]), _own_and_competing(event, cause)
+    followed = still_followed(outcomes, events_leave_first=True)(duration)
     counted = (duration < (np.inf if tau is None else tau)) & (followed > 0)
     weight, time_rank = 1 / np.where(counted, followed, np.inf), _ranks(duration)
     # Against the rows that outlast an event. A censored row outlasts the events of its own time.
-    counts = _count_unequal_times(2 * time_rank + (event == 0), value_rank, own * weight**2)
+    forwards = 2 * time_rank + (event == 0)
+    counts = _count_unequal_times(forwards, value_rank, own * of_row * weight**2, of_row)
     if competing.any():
         # Against the rows that had another cause by then, with time running backwards.
         backwards = 2 * (time_rank.max() - time_rank) + competing
+        weight = weight * of_row
         counts += _count_unequal_times(backwards, value_rank, own * weight, competing * weight)
     above, equal, pairs = counts
-    if not pairs:
-        raise InputError(_NO_PAIR if tau is None else f"{_NO_PAIR} Raise tau, which is {tau:g}.")
-    return float((above + equal / 2) / pairs)
+    no_pair = _NO_PAIR if tau is None else f"{_NO_PAIR} Raise tau, which is {tau:g}."
+    return _share(above + equal / 2, pairs, of_row, no_pair)
+
+
+def _in_order_of_time(outcomes: Outcomes) -> tuple[np.ndarray, ...]:
+    """Return each row's number, duration, event and weight, sorted by duration.
+
+    A row that enters late is no rival of earlier events. So it appears a second time, censored at
+    its entry and with a negative weight, which cancels exactly those pairs.
+    """
+    late = np.flatnonzero(outcomes.entry)
+    columns = (
+        np.append(np.arange(len(outcomes)), late),
+        np.append(outcomes.durations, np.nextafter(outcomes.entry[late], np.inf)),
+        np.append(outcomes.events, np.zeros_like(late)),
+        np.append(outcomes.weights, -outcomes.weights[late]),
+    )
+    order = np.argsort(columns[1])
+    return tuple(column[order] for column in columns)
+
+
+def _share(concordant: float, pairs: float, weights: np.ndarray, no_pair: str) -> float:
+    if pairs < 1e-6 * np.abs(weights).min() ** 2:  # what is left of pairs that have cancelled
+        raise InputError(no_pair)
+    return float(concordant / pairs)
 
 
 def _own_and_competing(event: np.ndarray, cause: int | None) -> tuple[np.ndarray, np.ndarray]:
@@ -137,19 +165,24 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _count_against(events: np.ndarray, later: np.ndarray) -> np.ndarray:
-    pairs = len(events) * len(later)
+def _count_against(
+    events: np.ndarray, of_events: np.ndarray, later: np.ndarray, of_later: np.ndarray
+) -> np.ndarray:
     if len(events) == 1:  # quicker than a sort
-        return np.array(
-            [np.count_nonzero(later > events), np.count_nonzero(later == events), pairs]
-        )
-    later = np.sort(later)
-    below, through = (np.searchsorted(later, events, side).sum() for side in ("left", "right"))
+        sums = (later > events) @ of_later, (later == events) @ of_later, of_later.sum()
+        return np.array(sums) * of_events
+    order = np.argsort(later)
+    weight_before = np.append(0, np.cumsum(of_later[order]))
+    below, through = (
+        weight_before[np.searchsorted(later[order], events, side)] @ of_events
+        for side in ("left", "right")
+    )
+    pairs = weight_before[-1] * of_events.sum()
     return np.array([pairs - through, through - below, pairs])
 
 
 def _count_unequal_times(
-    time_rank: np.ndarray, value_rank: np.ndarray, early: np.ndarray, late: Any = True
+    time_rank: np.ndarray, value_rank: np.ndarray, early: np.ndarray, late: np.ndarray
 ) -> np.ndarray:
     """A pair weighs its earlier row's `early` times its later row's `late`.
 

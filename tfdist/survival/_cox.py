@@ -12,6 +12,8 @@ from lifelines.exceptions import ConvergenceError
 from tfdist.errors import warn
 from tfdist.survival._curves import Curves
 from tfdist.survival._fitted import Fitted
+from tfdist.survival._observed import breslow
+from tfdist.survival._outcomes import Outcomes
 from tfdist.survival._training import MAX_LINEAR_INPUTS, MAX_LINEAR_ROWS
 from tfdist.tables.cohort import Cohort
 from tfdist.tables.encoding import encode
@@ -31,17 +33,24 @@ def cox_curves(fitted: Fitted, training: Cohort, new: pd.DataFrame) -> Curves | 
     varies = np.ptp(x, axis=0) > 0
     x, new_x = (pd.DataFrame(each[:, varies], dtype=float) for each in (x, new_x))
     ends, hazards = np.array(fitted.grid.ends), []
+    weights = None if training.weights is None else training.weights / training.weights.mean()
+    given = {"entry": training.entry, "weights": weights}
+    columns = {name: values for name, values in given.items() if values is not None}
+    roles = {f"{name}_col": name for name in columns}
     for cause in range(1, len(training.coding.causes) + 1):
-        rows = x.assign(duration=training.durations, event=training.events == cause)
+        rows = x.assign(duration=training.durations, event=training.events == cause, **columns)
         try:
             with warnings.catch_warnings(action="ignore"):
-                cox = CoxPHFitter(penalizer=PENALTY).fit(rows, "duration", "event")
+                cox = CoxPHFitter(penalizer=PENALTY).fit(rows, "duration", "event", **roles)
         except ConvergenceError:
             warn("Cox regression does not converge on this table, so there is no baseline.")
             return None
-        hazards.append(np.diff(cox.predict_cumulative_hazard(new_x, ends), axis=0, prepend=0))
+        risk, new_risk = (cox.predict_partial_hazard(each).to_numpy() for each in (x, new_x))
+        # lifelines' own baseline hazard takes every row to be at risk from time 0.
+        baseline = breslow(Outcomes.of(training), training.events == cause, risk, ends)
+        hazards.append(np.outer(np.diff(baseline, prepend=0), new_risk))
     by_cause = np.stack(hazards, axis=1)
     total = by_cause.sum(axis=1, keepdims=True)
     ending = -np.diff(np.exp(-total.cumsum(axis=0)), axis=0, prepend=1)
     cumulative = np.cumsum(ending * by_cause / np.maximum(total, 1e-300), axis=0)
-    return Curves(np.append(0.0, ends), np.pad(cumulative, ((1, 0), (0, 0), (0, 0))))
+    return Curves(fitted.grid.edges, np.pad(cumulative, ((1, 0), (0, 0), (0, 0))))

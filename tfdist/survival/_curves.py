@@ -14,8 +14,8 @@ from tfdist.errors import InputError
 class Curves:
     """`cumulative[k, c, i]` is row i's probability of cause c + 1 by `edges[k]`.
 
-    Curves are linear between edges and level after the last. A second edge at 0 holds the events
-    at time 0.
+    Curves are linear between edges, and level before the first and after the last. A second edge
+    at 0 holds the events at time 0.
     """
 
     edges: np.ndarray
@@ -33,7 +33,7 @@ class Curves:
 
     def incidence(self, times: ArrayLike) -> np.ndarray:
         """P(this cause by this time), as (rows, causes, times)."""
-        at = as_times(times)
+        at = np.maximum(as_times(times), self.edges[0])
         later = np.searchsorted(self.edges, at, side="right")
         before, after = later - 1, np.minimum(later, len(self.edges) - 1)
         width = self.edges[after] - self.edges[before]
@@ -67,7 +67,7 @@ class Curves:
         if not self.edges[-1]:
             return lost[-1]
         return (np.diff(self.edges)[:, None] * (lost[1:] + lost[:-1])).sum(axis=0) / (
-            2 * self.edges[-1]
+            2 * np.ptp(self.edges)
         )
 
     def steps(self, per_bin: int = 10) -> np.ndarray:

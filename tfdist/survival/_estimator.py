@@ -15,24 +15,30 @@ from numpy.typing import ArrayLike
 
 import tfdist
 from tfdist import run_folder
+from tfdist.deephit_settings import Settings
 from tfdist.errors import InputError, did_you_mean, warn
-from tfdist.survival import _explanation, _horizon_scores, _plots, _scores
+from tfdist.survival import _explanation, _horizon_scores, _plots, _scikit, _scores
 from tfdist.survival._calibration import Calibration
+from tfdist.survival._columns import listed, read_aloud, require_nested, roles_from
 from tfdist.survival._curves import Curves, as_time, as_times
 from tfdist.survival._fitted import Fitted
 from tfdist.survival._grid import TimeGrid
 from tfdist.survival._horizon import CalibrationCurve, DecisionCurve, Horizon
-from tfdist.survival._settings import Settings
-from tfdist.survival._training import train
-from tfdist.tables.cohort import Cohort, Roles, read_cohort, read_features, read_like
+from tfdist.survival._outcomes import Outcomes
+from tfdist.survival._study import Study, run_study
+from tfdist.survival._training import Training, grid_for
+from tfdist.tables.cohort import Cohort, read_features, read_like
 from tfdist.tables.events import Cause
-from tfdist.tables.table import from_frame, label
+from tfdist.tables.table import from_frame
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FIT_ARGUMENTS = ["verbose", "callbacks", "checkpoint_dir", "checkpoint_every", "resume_from"]
 _FIT_ARGUMENTS += ["resume_anyway", "time_limit", "compression", "stall_timeout"]
+_STUDY_ARGUMENTS = ["verbose", "checkpoint_dir", "checkpoint_every", "resume_from", "resume_anyway"]
+_COLUMN_ARGUMENTS = ["start", "end", "entry", "weights", "censored", "causes", "na", "id"]
+_COLUMN_ARGUMENTS += ["categorical", "drop", "date_order"]
 
 
 class DeepHitEstimator(Settings):
@@ -47,11 +53,13 @@ class DeepHitEstimator(Settings):
     def fit(
         self,
         frame: pd.DataFrame,
-        duration: str | None = None,
+        duration: Any = None,
         event: str = "event",
         *,
         start: str | None = None,
         end: str | None = None,
+        entry: str | None = None,
+        weights: str | None = None,
         censored: Any = (),
         causes: Any = (),
         na: Any = (),
@@ -60,14 +68,21 @@ class DeepHitEstimator(Settings):
         drop: str | Sequence[str] = (),
         date_order: str | None = None,
         validation: pd.DataFrame | None = None,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
         **fit_arguments: Any,
     ) -> Self:
         """Learn the encoding, the time grid and the model. Every other column is a feature.
 
         Args:
+            frame: A row for each subject.
             duration: The column of times to the event or to censoring; by default "duration".
+                Or scikit-survival's `y`, as in `fit(X, y)`.
             event: The column that says how each row ended: 0 or a cause, yes or no, or a name.
-            start, end: Columns of dates, in place of `duration`. Times are then in days.
+            start: A column of first dates, in place of `duration`. Times are then in days.
+            end: The column of last dates that goes with `start`.
+            entry: For delayed entry, the column of the times or dates when observation began.
+            weights: A column of weights, which count in training and in every score.
             censored: The value or values of `event` that mean censored, where that is unclear.
             causes: The values of `event` that are competing causes, if they are names. A dict
                 from each cause's name to its values merges them: {"death": ["dead", "died"]}.
@@ -77,34 +92,74 @@ class DeepHitEstimator(Settings):
             drop: Columns to leave out.
             date_order: "dmy", "mdy" or "ymd", for dates in text that do not show it.
             validation: Rows that only decide when to stop. Unset, `frame` is cross-validated.
-            fit_arguments: For `tfdist.fit`: `verbose`, `callbacks`, `checkpoint_dir` and the like.
+            y: An (event, time) record for each row, as in scikit-survival.
+            sample_weight: With `y`, a weight for each row.
+            **fit_arguments: For `tfdist.fit`, such as `verbose`, `callbacks` and `checkpoint_dir`.
         """
-        for name in fit_arguments.keys() - _FIT_ARGUMENTS:
-            choices = ["duration", "event", "causes", "validation", *_FIT_ARGUMENTS]
-            hint = " Pass it to DeepHitEstimator(...)." if name in self.get_params() else ""
-            raise InputError(f'fit has no argument "{name}".{hint or did_you_mean(name, choices)}')
-        lists = {"censored": censored, "categorical": categorical, "drop": drop}
-        given: dict[str, Any] = {name: _listed(values) for name, values in lists.items()}
-        roles = Roles(
-            "duration" if duration is None else duration,
+        self._check_names(fit_arguments, _FIT_ARGUMENTS, "fit")
+        if y is None and not isinstance(duration, str | int | None):
+            y, duration = duration, None
+        if y is not None:
+            frame = _scikit.with_outcomes(frame, y, sample_weight)
+            duration, event = _scikit.DURATION, _scikit.EVENT
+            weights = weights if sample_weight is None else _scikit.WEIGHT
+        elif sample_weight is not None:
+            raise InputError("sample_weight goes with y. In a frame, name a column with weights.")
+        roles = roles_from(
+            duration,
             event,
-            start,
-            end,
+            start=start,
+            end=end,
+            entry=entry,
+            weights=weights,
+            censored=censored,
+            causes=causes,
+            na=na,
             id=id,
-            causes=_causes(causes),
-            na=_missing_codes(na),
+            categorical=categorical,
+            drop=drop,
             date_order=date_order,
-            **given,
         )
-        cohort, held_out = read_cohort(from_frame(frame), roles), None
+        cohort, held_out = read_aloud(frame, roles, fit_arguments.get("verbose", "auto")), None
         if validation is not None:
             table = from_frame(validation, "The validation frame")
             held_out = read_like(table, cohort.roles, cohort.coding, cohort.holds_numbers)
-        if fit_arguments.get("verbose", "auto") and tfdist.is_chief():
-            print(f"Data: {cohort.reading}")
-        self._state, history = train(self, cohort, held_out, **fit_arguments)
-        self.plan_ = history.plan
-        return self
+        return self._fit_cohort(cohort, held_out, **fit_arguments)
+
+    def cross_validate(
+        self,
+        frame: pd.DataFrame,
+        duration: str | None = None,
+        event: str = "event",
+        *,
+        folds: int = 5,
+        group: str | None = None,
+        subgroups: str | None = None,
+        **arguments: Any,
+    ) -> Study:
+        """Score DeepHit and Cox regression on every row by cross-validation, and fit on all rows.
+
+        The folds and the final model train side by side, by `tfdist.fit_many`.
+
+        Args:
+            frame: As in `fit`.
+            duration: As in `fit`.
+            event: As in `fit`.
+            folds: Each gets its share of every outcome.
+            group: A column whose rows stay together, such as a subject or a hospital. It takes the
+                place of `id`, and is no feature.
+            subgroups: A column by which `Study.scores_at` breaks its scores down.
+            **arguments: Those of `fit` that name columns, and `verbose` and `checkpoint_dir`.
+        """
+        columns = {name: arguments.pop(name) for name in _COLUMN_ARGUMENTS if name in arguments}
+        if group is not None and (subjects := columns.get("id")) not in (None, group):
+            require_nested(frame, subjects, group)
+            columns["drop"] = [*listed(columns.get("drop")), subjects]
+        columns |= {} if group is None else {"id": group}
+        self._check_names(arguments, _STUDY_ARGUMENTS, "cross_validate")
+        roles = roles_from(duration, event, subgroups=subgroups, **columns)
+        cohort = read_aloud(frame, roles, arguments.get("verbose", "auto"))
+        return self._study_cohort(cohort, folds, **arguments)
 
     @property
     def model_(self) -> keras.Model:
@@ -149,9 +204,10 @@ class DeepHitEstimator(Settings):
         """`predict_risk`, as an array."""
         return self._curves(frame).risk()
 
-    def score(self, frame: pd.DataFrame, y: None = None) -> float:
-        """Antolini's concordance, averaged over the causes. `frame` holds the outcomes too."""
-        return _scores.mean_concordance(*self._judged(frame))
+    def score(self, frame: pd.DataFrame, y: Any = None) -> float:
+        """Antolini's concordance, averaged over the causes. With no `y`, `frame` has outcomes."""
+        cohort = self._cohort(frame, y=y)
+        return _scores.mean_concordance(Outcomes.of(cohort), self._fitted.curves(cohort.features))
 
     def evaluate(
         self,
@@ -173,17 +229,9 @@ class DeepHitEstimator(Settings):
             warn(f'The frame has no column "{cohort.roles.id}", so each row is drawn alone.')
         curves = self._fitted.curves(cohort.features)
         if times is not None:
-            at, end = np.unique(self._times(times)), cohort.durations.max()
-            if not (at.size and at[0] > 0 and at[-1] < end):
-                raise InputError(
-                    f"times is {times!r}, and these rows are followed to {end:g}. Pass times above "
-                    "0 and below that, in the unit of the durations."
-                )
-            table = _horizon_scores.horizon_scores(
-                cohort, curves, at.tolist(), bootstrap, self.seed
-            )
-            return table.droplevel("subgroup") if subgroups is None else table
-        judged = cohort.durations, cohort.events, curves
+            self._times(times)  # warns of a time beyond the training rows
+            return _horizon_scores.horizon_scores(cohort, curves, times, bootstrap, self.seed)
+        judged = Outcomes.of(cohort), curves
         scores = _scores.all_scores(*judged)
         keys = [(name, causes[cause or 0]) for name, cause in scores]
         index = pd.MultiIndex.from_tuples(keys, names=["score", "cause"])
@@ -293,6 +341,31 @@ class DeepHitEstimator(Settings):
 
         return Tags(estimator_type=None, target_tags=TargetTags(required=False))
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._state is not None
+
+    def _fit_cohort(
+        self, cohort: Cohort, validation: Cohort | None, callbacks: Any = None, **arguments: Any
+    ) -> Self:
+        training = Training(self, cohort, validation, grid_for(self, cohort))
+        history = tfdist.fit(**training.fit_arguments(callbacks), **arguments)
+        self._state, self.plan_ = training.finish(history), history.plan
+        return self
+
+    def _study_cohort(self, cohort: Cohort, folds: int, **arguments: Any) -> Study:
+        study, self._state, history = run_study(self, cohort, folds, **arguments)
+        self.plan_ = history.plan
+        return study
+
+    def _check_names(self, arguments: Mapping[str, Any], known: list[str], method: str) -> None:
+        for name in arguments.keys() - known:
+            choices = ["duration", "event", *_COLUMN_ARGUMENTS, *known]
+            choices += ["validation"] if method == "fit" else ["folds", "group", "subgroups"]
+            hint = " Pass it to DeepHitEstimator(...)." if name in self.get_params() else ""
+            raise InputError(
+                f'{method} has no argument "{name}".{hint or did_you_mean(name, choices)}'
+            )
+
     @property
     def _fitted(self) -> Fitted:
         if self._state is None:
@@ -302,51 +375,40 @@ class DeepHitEstimator(Settings):
     def _features(self, frame: pd.DataFrame) -> pd.DataFrame:
         fitted = self._fitted
         usual, na = fitted.roles.usual_decimal, fitted.roles.na
-        return read_features(from_frame(frame), fitted.holds_numbers, None, usual, na)
+        return read_features(
+            from_frame(_scikit.as_frame(frame)), fitted.holds_numbers, None, usual, na
+        )
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
         return self._fitted.curves(self._features(frame))
 
-    def _cohort(self, frame: pd.DataFrame, subgroups: str | None = None) -> Cohort:
+    def _cohort(self, frame: pd.DataFrame, subgroups: str | None = None, y: Any = None) -> Cohort:
         fitted = self._fitted
         roles = dataclasses.replace(fitted.roles, subgroups=subgroups)
+        if y is not None:
+            frame, own = _scikit.with_outcomes(frame, y), (_scikit.DURATION, _scikit.EVENT)
+            weights = None if roles.weights == _scikit.WEIGHT else roles.weights
+            roles = dataclasses.replace(
+                roles, duration=own[0], event=own[1], start=None, end=None, weights=weights
+            )
         return read_like(from_frame(frame), roles, fitted.coding, fitted.holds_numbers)
 
     def _horizon(self, cohort: Cohort, time: float, cause: Cause | None) -> Horizon:
         number, at = self._fitted.cause_number(cause), as_time(self._times(time))
         return _horizon_scores.horizon_of(cohort, self._fitted.curves(cohort.features), number, at)
 
-    def _judged(self, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, Curves]:
+    def _judged(self, frame: pd.DataFrame) -> tuple[Outcomes, Curves]:
         cohort = self._cohort(frame)
-        return cohort.durations, cohort.events, self._fitted.curves(cohort.features)
+        return Outcomes.of(cohort), self._fitted.curves(cohort.features)
 
     def _times(self, times: ArrayLike | None) -> np.ndarray:
-        at = np.union1d([0], self.grid_.ends) if times is None else as_times(times)
+        at = np.unique(self.grid_.edges) if times is None else as_times(times)
         self._fitted.warn_if_beyond_follow_up(at.max(initial=0))
         return at
 
 
 class _NotFitted(InputError, AttributeError):
     """An AttributeError too, so that `hasattr(estimator, "model_")` answers."""
-
-
-def _listed(values: Any) -> list[Any]:
-    return list(values) if pd.api.types.is_list_like(values) else [] if values is None else [values]
-
-
-def _causes(causes: Any) -> list[Any]:
-    if not isinstance(causes, Mapping):
-        return _listed(causes)
-    return [(name, _listed(values) or [name]) for name, values in causes.items()]
-
-
-def _missing_codes(na: Any) -> list[str]:
-    """As the command line writes them."""
-    if not isinstance(na, Mapping):
-        return list(map(label, _listed(na)))
-    return [
-        f"{name}={label(code)}" for name, codes in na.items() for code in _listed(codes) or [""]
-    ]
 
 
 def _by_time(values: np.ndarray, times: np.ndarray, frame: pd.DataFrame) -> pd.DataFrame:

@@ -12,6 +12,7 @@ import pandas as pd
 from tfdist.errors import InputError, did_you_mean
 from tfdist.survival import _scores
 from tfdist.survival._fitted import Fitted
+from tfdist.survival._outcomes import Outcomes
 from tfdist.tables import encoding
 from tfdist.tables.cohort import Cohort
 from tfdist.tables.table import fold
@@ -33,7 +34,7 @@ def permutation_importance(fitted: Fitted, cohort: Cohort, repeats: int, seed: i
     keys = [("integrated_brier", "any"), *(("uno", cause) for cause in causes.values())]
 
     def errors(inputs: np.ndarray) -> np.ndarray:
-        judged = cohort.durations, cohort.events, fitted.curves_of(inputs)
+        judged = Outcomes.of(cohort), fitted.curves_of(inputs)
         concordances = (_scores.or_nan(_scores.uno_of, *judged, number) for number in causes)
         return np.array([_scores.brier_of(*judged), *(1 - each for each in concordances)])
 

@@ -60,9 +60,13 @@ class Fitted:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        roles, names = vars(self.roles), ("duration", "event", "start", "end", "id")
+        roles, names = (
+            vars(self.roles),
+            ("duration", "event", "start", "end", "id", "entry", "weights"),
+        )
         return {
             "bin_ends": self.grid.ends,
+            "bin_start": self.grid.start,
             "features": encoding.to_json(self.features),
             "columns": {name: None if roles[name] is None else str(roles[name]) for name in names},
             "spelling": {name: roles[name] for name in ("usual_decimal", "usual_date_order")},
@@ -82,7 +86,7 @@ class Fitted:
             # Format 1 has only the grid and the features, and format 2 has no missing codes.
             return cls(
                 model,
-                TimeGrid(tuple(map(float, manifest["bin_ends"]))),
+                TimeGrid(tuple(map(float, manifest["bin_ends"])), manifest.get("bin_start", 0.0)),
                 encoding.from_json(manifest["features"]),
                 Roles(
                     **manifest.get("columns", {}),

@@ -9,29 +9,43 @@ from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
 from tfdist.survival._curves import Curves
-from tfdist.survival._outcomes import as_outcomes
+from tfdist.survival._outcomes import Outcomes
 
 
 @dataclass(frozen=True)
 class TimeGrid:
-    """Time bins, given by their ends. A bin includes its end, and the first starts at 0.
+    """Time bins, given by their ends. A bin includes its end, and the first begins at `start`.
 
-    A first end of 0 makes a bin of no width, which holds the events at time 0.
+    A first end of 0 makes a bin of no width, which holds the events at time 0. With delayed entry,
+    `start` is the earliest entry, and the curves are those of a subject who has lasted to then.
     """
 
     ends: tuple[float, ...]
+    start: float = 0.0
 
     def __post_init__(self) -> None:
         ends = np.asarray(self.ends, np.float64)
         usable = ends.ndim == 1 and ends.size and np.isfinite(ends).all()
         if not usable or ends[0] < 0 or (np.diff(ends) <= 0).any():
             raise InputError(f"Bin ends must be finite, increasing and 0 or more; got {self.ends}.")
+        if self.start and not 0 < self.start < ends[0]:
+            raise InputError(
+                f"start is {self.start}. It must be 0 or more, and below the first end."
+            )
         object.__setattr__(self, "ends", tuple(ends.tolist()))
 
     @classmethod
-    def from_outcomes(cls, durations: ArrayLike, events: ArrayLike, max_bins: int = 48) -> TimeGrid:
+    def from_outcomes(
+        cls,
+        durations: ArrayLike,
+        events: ArrayLike,
+        max_bins: int = 48,
+        *,
+        entry: ArrayLike | None = None,
+    ) -> TimeGrid:
         """A grid for these training rows; tied times can leave it with fewer than `max_bins`."""
-        times, causes = as_outcomes(durations, events)
+        outcomes = Outcomes.checked(durations, events, entry)
+        times, causes, start = outcomes.durations, outcomes.events, float(outcomes.entry.min())
         if max_bins < 1:
             raise InputError(f"max_bins is {max_bins}. It must be 1 or more.")
         if not causes.any():
@@ -41,25 +55,34 @@ class TimeGrid:
         event_times, counts = np.unique(times[causes > 0], return_counts=True)
         candidates = np.union1d(event_times, [times.max()])
         share_of_events = np.interp(candidates, event_times, np.cumsum(counts) / counts.sum())
-        progress = share_of_events + candidates / (times.max() or 1.0)
+        progress = share_of_events + (candidates - start) / (times.max() - start or 1.0)
         # Interpolated curves start at 1, so events at time 0 need a bin of their own.
         zero = [0.0] if event_times[0] == 0 and max_bins > 1 else []
         steps = np.linspace(0, progress[-1], max_bins - len(zero) + 1)[1:]
-        return cls(tuple(np.union1d(zero, candidates[np.searchsorted(progress, steps)])))
+        return cls(tuple(np.union1d(zero, candidates[np.searchsorted(progress, steps)])), start)
 
     @property
     def num_bins(self) -> int:
         return len(self.ends)
 
-    def targets(self, durations: ArrayLike, events: ArrayLike) -> np.ndarray:
+    @property
+    def edges(self) -> np.ndarray:
+        return np.array([self.start, *self.ends])
+
+    def targets(
+        self, durations: ArrayLike, events: ArrayLike, *, entry: ArrayLike | None = None
+    ) -> np.ndarray:
         """The (rows, 2) array of [bin, event] that `DeepHitLoss` takes.
 
         Bins are fractional: 2 is the end of bin 2, and 1.5 its middle. A row that outlasts the
-        grid is censored at the grid's end.
+        grid is censored at the grid's end. With `entry`, a third column has the bin of each entry.
         """
-        times, causes = as_outcomes(durations, events)
-        within_grid = times <= self.ends[-1]
-        return np.stack([self._position(times), causes * within_grid], axis=1).astype(np.float32)
+        outcomes = Outcomes.checked(durations, events, entry)
+        within_grid = (outcomes.durations <= self.ends[-1]) & (outcomes.durations >= self.start)
+        columns = [self._position(outcomes.durations), outcomes.events * within_grid]
+        if entry is not None:
+            columns.append(np.where(outcomes.entry > 0, self._position(outcomes.entry), -1))
+        return np.stack(columns, axis=1).astype(np.float32)
 
     def curves(self, outputs: ArrayLike) -> Curves:
         """The curves that a model's outputs stand for."""
@@ -73,7 +96,7 @@ class TimeGrid:
         mass /= mass.sum(axis=(1, 2), keepdims=True)
         cumulative = np.zeros(mass.shape[::-1])
         np.cumsum(mass.T[:-1], axis=0, out=cumulative[1:])
-        return Curves(np.array([0.0, *self.ends]), cumulative)
+        return Curves(self.edges, cumulative)
 
     def incidence(self, outputs: ArrayLike, times: ArrayLike) -> np.ndarray:
         """P(this cause by this time), as (rows, causes, times), from a model's outputs."""
@@ -84,5 +107,5 @@ class TimeGrid:
         return self.curves(outputs).survival(times)
 
     def _position(self, times: np.ndarray) -> np.ndarray:
-        knots = np.union1d([0.0], self.ends)
+        knots = np.unique(self.edges)
         return np.interp(times, knots, np.arange(self.num_bins - len(knots), self.num_bins))

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
-from tfdist.survival._observed import aalen_johansen, just_before, still_followed
-from tfdist.survival._outcomes import as_outcomes, needing_extra, probabilities
+from tfdist.survival._observed import known_by, observed_incidence, still_followed
+from tfdist.survival._outcomes import Outcomes, needing_extra, probabilities
 
 # A regression on fewer cases, or fewer controls, says nothing.
 _FEWEST_ROWS = 5
@@ -56,21 +56,26 @@ class Horizon:
         time: float,
         *,
         cause: int | None = None,
+        entry: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
     ) -> None:
-        duration, event = as_outcomes(durations, events)
+        outcomes = Outcomes.checked(durations, events, entry, weights)
+        duration, event = outcomes.durations, outcomes.events
         self._predicted = probabilities("incidence", incidence, len(event))
         if not 0 < time < duration.max():
             raise InputError(
                 f"time is {time:g}, but these rows are followed only to {duration.max():g}. Pass a "
                 "time above 0 and below that."
             )
-        self.time, self._outcomes, self._cause = float(time), (duration, event), cause
+        self.time, self._outcomes, self._cause = float(time), outcomes, cause
         ended = (duration <= time) & (event > 0)
         self._case = ended if cause is None else ended & (event == cause)
-        followed = still_followed(duration, event > 0, events_leave_first=True)
-        self._weight = (ended | (duration > time)) / followed(
-            np.where(ended, just_before(duration), time)
-        )
+        followed = still_followed(outcomes, events_leave_first=True)
+        self._weight = known_by(outcomes, followed, before=True)(time)
+        # Rows that enter late are those who lasted, so unweighted they do not stand for all.
+        self._population = self._weight if outcomes.entry.any() else outcomes.weights
+        if not self._weight.any():
+            raise InputError(f"No row has entered by time {time:g}. Pass a later time.")
 
     @property
     def cases(self) -> int:
@@ -87,12 +92,12 @@ class Horizon:
 
     @property
     def brier(self) -> float:
-        return float(np.mean(self._weight * (self._case - self._predicted) ** 2))
+        return float(self._weight @ (self._case - self._predicted) ** 2 / self._population.sum())
 
     @property
     def observed_over_expected(self) -> float:
         """The Aalen-Johansen incidence over the mean prediction. Above 1, predictions are low."""
-        expected = self._predicted.mean()
+        expected = np.average(self._predicted, weights=self._population)
         return float(self._observed(slice(None)) / expected) if expected else np.nan
 
     @property
@@ -144,14 +149,14 @@ class Horizon:
 
         def benefit(treated: np.ndarray, limit: float | np.ndarray) -> np.ndarray:
             true = self._observed(treated) if treated.any() else 0.0
-            return treated.mean() * (true - (1 - true) * limit / (1 - limit))
+            share = np.average(treated, weights=self._population)
+            return share * (true - (1 - true) * limit / (1 - limit))
 
         by_model = np.array([benefit(self._predicted >= limit, limit) for limit in limits])
         return DecisionCurve(self.time, limits, by_model, benefit(self._predicted >= 0, limits))
 
     def _observed(self, rows: np.ndarray | slice) -> float:
-        duration, event = self._outcomes
-        return float(aalen_johansen(duration[rows], event[rows], self.time, self._cause))
+        return float(observed_incidence(self._outcomes[rows], self.time, self._cause))
 
     def _regress(self, x: np.ndarray) -> np.ndarray:
         """Weighted logistic regression of being a case, by Newton's method."""

@@ -22,7 +22,8 @@ class DeepHitLoss(keras.losses.Loss):
 
     `y_pred` is (rows, causes, bins + 1): logits or log-probabilities of one joint softmax, whose
     last column is the time beyond the last bin. `y_true` is (rows, 2): [bin, event], with event 0
-    for censored. A row censored at bin 2 survived all of that bin, and one at 1.5 half of it.
+    for censored. A row censored at bin 2 survived all of that bin, and one at 1.5 half of it. For
+    delayed entry, a third column has the bin at which the row entered; -1 is the very start.
 
     A sample weight scales the row's likelihood and every pair that the row is in.
     """
@@ -47,7 +48,7 @@ class DeepHitLoss(keras.losses.Loss):
         outputs = ops.cast(y_pred, self.dtype)
         _check_shapes(tuple(targets.shape), tuple(outputs.shape))
         # Keras weighs a row's own loss only. A pair needs its other row's weight too, so the
-        # weights travel to `call` as a third column.
+        # weights travel to `call` as the last column.
         weights = ops.ones_like(targets[:, :1])
         if sample_weight is not None:
             weights *= ops.reshape(ops.cast(sample_weight, self.dtype), (-1, 1))
@@ -55,8 +56,9 @@ class DeepHitLoss(keras.losses.Loss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         log_mass = y_pred - ops.logsumexp(y_pred, axis=_OUTCOMES, keepdims=True)
-        position, event, weight = (y_true[:, index, None, None] for index in range(3))
-        return row_losses(position, event, weight, log_mass, self.alpha, self.sigma)
+        position, event, weight = (y_true[:, index, None, None] for index in (0, 1, -1))
+        entry = y_true[:, 2, None, None] if y_true.shape[1] == 4 else None
+        return row_losses(position, event, entry, weight, log_mass, self.alpha, self.sigma)
 
     def get_config(self) -> dict[str, Any]:
         own = {"alpha": self.alpha, "sigma": self.sigma, "dtype": self.dtype}
@@ -64,7 +66,13 @@ class DeepHitLoss(keras.losses.Loss):
 
 
 def row_losses(
-    position: Tensor, event: Tensor, weight: Tensor, log_mass: Tensor, alpha: float, sigma: float
+    position: Tensor,
+    event: Tensor,
+    entry: Tensor,
+    weight: Tensor,
+    log_mass: Tensor,
+    alpha: float,
+    sigma: float,
 ) -> Tensor:
     """Everything broadcasts over `log_mass`, which is (rows, ..., causes, columns)."""
     (num_causes, num_columns), dtype = log_mass.shape[-2:], log_mass.dtype
@@ -80,9 +88,13 @@ def row_losses(
 
     still_to_come = ops.clip(column - position, 0, 1)
     loss = alpha * -_log_total(log_mass, ops.where(censored, still_to_come, hit))
+    if entry is not None:  # the likelihood is that of a row which has lasted to its entry
+        loss += alpha * _log_total(log_mass, ops.clip(column - entry, 0, 1))
     if alpha == 1:
         return loss
     outlasts = ops.where(censored, own_bin >= column, own_bin > column)
+    if entry is not None:
+        outlasts = ops.logical_and(outlasts, entry < column)
     risk = ops.cumsum(ops.exp(log_mass), axis=-1) / sigma
     return loss + (1 - alpha) * _ranking(risk, hit, weight * ops.cast(outlasts, dtype))
 
@@ -111,10 +123,10 @@ def _ranking(risk: Tensor, hit: Tensor, rival_weight: Tensor) -> Tensor:
 
 
 def _check_shapes(targets: tuple[int | None, ...], outputs: tuple[int | None, ...]) -> None:
-    if len(targets) != 2 or targets[1] not in (2, None):
+    if len(targets) != 2 or targets[1] not in (2, 3, None):
         raise InputError(
-            f"DeepHitLoss got targets of shape {targets}, but needs (rows, 2): [bin, event]. "
-            "TimeGrid.targets(durations, events) makes them."
+            f"DeepHitLoss got targets of shape {targets}, but needs (rows, 2): [bin, event], "
+            "and with delayed entry a third column. TimeGrid.targets(durations, events) makes them."
         )
     if len(outputs) != 3 or None in outputs[1:] or outputs[2] == 1:
         raise InputError(

@@ -13,6 +13,7 @@ from tfdist.survival._callbacks import ValidationConcordance
 from tfdist.survival._ensemble import DeepHitEnsemble
 from tfdist.survival._grid import TimeGrid
 from tfdist.survival._loss import row_losses
+from tfdist.survival._outcomes import Outcomes
 
 Tensor = Any
 
@@ -24,22 +25,31 @@ class Rows:
     """`used[i, m]` says whether row i counts for member m."""
 
     x: np.ndarray
-    durations: np.ndarray
-    events: np.ndarray
+    outcomes: Outcomes
     used: np.ndarray
+    # Whether the table has a column of entries.
+    delayed: bool = False
 
     def __getitem__(self, rows: np.ndarray) -> Rows:
-        return Rows(self.x[rows], self.durations[rows], self.events[rows], self.used[rows])
+        return Rows(self.x[rows], self.outcomes[rows], self.used[rows], self.delayed)
 
     def at_most(self, count: int) -> Rows:
         if len(self.x) <= count:
             return self
         return self[np.random.default_rng(0).permutation(len(self.x))[:count]]
 
+    @property
+    def weights(self) -> np.ndarray:
+        return self.outcomes.weights / self.outcomes.weights.mean()
+
+    def bins(self, grid: TimeGrid) -> np.ndarray:
+        own = self.outcomes
+        return grid.targets(own.durations, own.events, entry=own.entry if self.delayed else None)
+
     def targets(self, grid: TimeGrid) -> np.ndarray:
-        """[bin, event], and a weight for each member that is 1 on average."""
-        weights = self.used / self.used.mean()
-        return np.hstack([grid.targets(self.durations, self.events), weights], dtype=np.float32)
+        """Return the `bins`, and a weight for each member that is 1 on average."""
+        weights = self.used * self.weights[:, None]
+        return np.hstack([self.bins(grid), weights / weights.mean()], dtype=np.float32)
 
     def mean(self, outputs: Any) -> np.ndarray:
         """From the members' outputs, each row's mean over those that it counts for."""
@@ -49,10 +59,15 @@ class Rows:
 
 def held_out(outcomes: np.ndarray, members: int, seed: int) -> np.ndarray:
     """(subjects, members): each member leaves out another fifth of each outcome's subjects."""
+    return stratified_folds(outcomes, FOLDS, seed)[:, None] == np.arange(members) % FOLDS
+
+
+def stratified_folds(outcomes: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Return each subject's fold. Every fold gets its share of each outcome."""
     shuffled = np.random.default_rng(seed).permutation(len(outcomes))
     fold = np.empty(len(outcomes), int)
-    fold[shuffled[np.argsort(outcomes[shuffled], kind="stable")]] = np.arange(len(fold)) % FOLDS
-    return fold[:, None] == np.arange(members) % FOLDS
+    fold[shuffled[np.argsort(outcomes[shuffled], kind="stable")]] = np.arange(len(fold)) % count
+    return fold
 
 
 class Members(keras.Model):
@@ -76,9 +91,11 @@ class MembersLoss(keras.losses.Loss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         position, event = (y_true[:, index, None, None, None] for index in range(2))
-        weights = y_true[:, 2:]
+        members = y_pred.shape[1]
+        entry = y_true[:, 2, None, None, None] if y_true.shape[1] > 2 + members else None
+        weights = y_true[:, -members:]
         losses = row_losses(
-            position, event, weights[..., None, None], y_pred, self.alpha, self.sigma
+            position, event, entry, weights[..., None, None], y_pred, self.alpha, self.sigma
         )
         return ops.mean(weights * losses, axis=1)
 
@@ -88,7 +105,7 @@ class MembersLoss(keras.losses.Loss):
 
 class MembersConcordance(ValidationConcordance):
     def __init__(self, rows: Rows, grid: TimeGrid) -> None:
-        super().__init__(rows.x, rows.durations, rows.events, grid)
+        super().__init__(rows.x, grid=grid, **rows.outcomes.arguments)
         self._rows = rows
 
     def outputs(self) -> np.ndarray:

@@ -1,15 +1,63 @@
-"""The checks that every function of durations and events shares."""
+"""How each row's follow-up began and ended, and the checks that every score shares."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError, TfdistError
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """A row is at risk after its `entry`, up to and at its duration. An entry of 0 includes 0."""
+
+    durations: np.ndarray
+    events: np.ndarray
+    entry: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def checked(
+        cls,
+        durations: ArrayLike,
+        events: ArrayLike,
+        entry: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Outcomes:
+        times, causes = as_outcomes(durations, events)
+        rows = len(times)
+        begun = np.zeros(rows) if entry is None else one_number_a_row("entry", entry, rows)
+        shares = np.ones(rows) if weights is None else one_number_a_row("weights", weights, rows)
+        in_time = (begun == 0) | ((begun > 0) & (begun < times))
+        _require("entry", begun, in_time, "0 or more, and below its row's duration")
+        _require("weights", shares, shares > 0, "above 0")
+        return cls(times, causes, begun, shares)
+
+    @classmethod
+    def of(cls, cohort: Any) -> Outcomes:
+        return cls.checked(cohort.durations, cohort.events, cohort.entry, cohort.weights)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """As the public scores take them."""
+        return dict(vars(self))
+
+    def scorable(self) -> Outcomes:
+        if not self.events.any():
+            raise InputError("Every row is censored. A score needs at least one event.")
+        return self
+
+    def __getitem__(self, rows: Any) -> Outcomes:
+        return Outcomes(*(column[rows] for column in vars(self).values()))
+
+    def __len__(self) -> int:
+        return len(self.events)
 
 
 def as_outcomes(durations: ArrayLike, events: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -24,13 +72,6 @@ def as_outcomes(durations: ArrayLike, events: ArrayLike) -> tuple[np.ndarray, np
     is_cause = (causes >= 0) & (causes == np.round(causes))
     _require("events", causes, is_cause, "0 for censored, or a cause counted from 1")
     return times, causes.astype(np.int64)
-
-
-def scorable_outcomes(durations: ArrayLike, events: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    times, causes = as_outcomes(durations, events)
-    if not causes.any():
-        raise InputError("Every row is censored. A score needs at least one event.")
-    return times, causes
 
 
 def one_number_a_row(name: str, values: ArrayLike, rows: int) -> np.ndarray:

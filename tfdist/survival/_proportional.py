@@ -12,18 +12,27 @@ _LEAST_PENALTY, _FIRST_PENALTY, _GREATEST_PENALTY = 1.0, 10.0, 300.0
 
 
 def fit_hazards(
-    x: np.ndarray, targets: np.ndarray, num_causes: int, num_bins: int
+    x: np.ndarray,
+    targets: np.ndarray,
+    num_causes: int,
+    num_bins: int,
+    weights: np.ndarray | float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Coefficients, (causes, features), and the log hazards where x is 0, (causes, bins)."""
-    x, (position, event) = x.astype(np.float64), targets.astype(np.float64).T
+    x, (position, event, *entry) = x.astype(np.float64), targets.astype(np.float64).T
     own_bin = np.maximum(np.ceil(position), 0).astype(int)
     # The share of each bin for which a row was at risk. An event is taken to lie in the middle.
-    last = np.where(event > 0, own_bin - 0.5, position)
-    exposure = np.clip(last[:, None] + 1 - np.arange(num_bins), 0, 1)
+    first = entry[0] if entry else np.full(len(x), -1.0)
+    last = np.where(event > 0, (np.maximum(first, own_bin - 1) + own_bin) / 2, position)
+    until_last, until_first = (
+        np.clip(at[:, None] + 1 - np.arange(num_bins), 0, 1) for at in (last, first)
+    )
+    exposure = (until_last - until_first) * np.reshape(weights, (-1, 1))
     coefficients, baselines = [], []
     for cause in range(1, num_causes + 1):
-        counts = np.bincount(own_bin, event == cause, num_bins)
-        coefficients.append(_ridge(x, event == cause, counts, exposure))
+        hits = (event == cause) * weights
+        counts = np.bincount(own_bin, hits, num_bins)
+        coefficients.append(_ridge(x, hits, counts, exposure))
         risk = np.exp(x @ coefficients[-1])
         # One made-up row, with half an event, keeps the hazard of an empty bin finite.
         at_risk = risk @ exposure + np.exp(np.log(risk).mean())

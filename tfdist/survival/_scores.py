@@ -14,7 +14,7 @@ from tfdist.survival._brier import integrated_brier_score, integration_times
 from tfdist.survival._calibration import Calibration, calibration, calibration_interval
 from tfdist.survival._concordance import concordance_td, harrell_concordance, uno_concordance
 from tfdist.survival._curves import Curves, as_time
-from tfdist.survival._outcomes import scorable_outcomes
+from tfdist.survival._outcomes import Outcomes
 
 # Later than this share of the rows, so few are followed that Uno's weights swamp the score.
 _UNO_QUANTILE = 0.95
@@ -24,58 +24,39 @@ Key = tuple[str, int | None]
 
 
 def concordance_of(
-    durations: np.ndarray,
-    events: np.ndarray,
-    curves: Curves,
-    cause: int,
-    most_times: int | None = None,
+    outcomes: Outcomes, curves: Curves, cause: int, most_times: int | None = None
 ) -> float:
     """Antolini's, with the curves read at each event's own time.
 
     That costs rows x distinct times. Beyond `most_times`, neighbouring events share a time.
     """
-    times = np.unique(durations)
+    times = np.unique(outcomes.durations)
     if most_times is not None and len(times) > most_times:
         times = times[:: math.ceil(len(times) / most_times)]
-    return concordance_td(durations, events == cause, curves.of_cause(cause).survival, times)
+    given = outcomes.arguments | {"events": outcomes.events == cause}
+    return concordance_td(survival=curves.of_cause(cause).survival, times=times, **given)
 
 
-def mean_concordance(
-    durations: np.ndarray, events: np.ndarray, curves: Curves, most_times: int | None = None
-) -> float:
+def mean_concordance(outcomes: Outcomes, curves: Curves, most_times: int | None = None) -> float:
     """Over the causes that these rows have."""
-    causes = np.setdiff1d(scorable_outcomes(durations, events)[1], [0])
-    scores = [concordance_of(durations, events, curves, cause, most_times) for cause in causes]
-    return float(np.mean(scores))
+    causes = np.setdiff1d(outcomes.scorable().events, [0])
+    return float(np.mean([concordance_of(outcomes, curves, cause, most_times) for cause in causes]))
 
 
 def calibration_of(
-    durations: np.ndarray, events: np.ndarray, curves: Curves, cause: int, time: float | None = None
+    outcomes: Outcomes, curves: Curves, cause: int, time: float | None = None
 ) -> Calibration:
-    incidence_and_time = _incidence_at(durations, curves, cause, time)
-    return calibration(durations, events, *incidence_and_time, cause=cause)
+    return calibration(**_at_time(outcomes, curves, cause, time))
 
 
-def _incidence_at(
-    durations: np.ndarray, curves: Curves, cause: int, time: float | None
-) -> tuple[np.ndarray, float]:
-    """Each row's incidence, and its time: by default the median duration."""
-    at = as_time(np.median(durations) if time is None else time)
-    return curves.incidence(at)[:, cause - 1, 0], at
+def uno_of(outcomes: Outcomes, curves: Curves, cause: int) -> float:
+    tau, risk = float(np.quantile(outcomes.durations, _UNO_QUANTILE)), curves.of_cause(cause).risk()
+    return uno_concordance(risk=risk, tau=tau, cause=cause, **outcomes.arguments)
 
 
-def _harrell(durations: np.ndarray, events: np.ndarray, curves: Curves, cause: int) -> float:
-    return harrell_concordance(durations, events, curves.of_cause(cause).risk(), cause=cause)
-
-
-def uno_of(durations: np.ndarray, events: np.ndarray, curves: Curves, cause: int) -> float:
-    tau = float(np.quantile(durations, _UNO_QUANTILE))
-    return uno_concordance(durations, events, curves.of_cause(cause).risk(), tau=tau, cause=cause)
-
-
-def brier_of(durations: np.ndarray, events: np.ndarray, curves: Curves) -> float:
-    any_cause, times = curves.of_cause(None).survival, integration_times(durations)
-    return integrated_brier_score(durations, events, any_cause, times)
+def brier_of(outcomes: Outcomes, curves: Curves) -> float:
+    any_cause, times = curves.of_cause(None).survival, integration_times(outcomes.durations)
+    return integrated_brier_score(survival=any_cause, times=times, **outcomes.arguments)
 
 
 def or_nan(score: Callable[..., float], *arguments: Any) -> float:
@@ -83,6 +64,50 @@ def or_nan(score: Callable[..., float], *arguments: Any) -> float:
         return score(*arguments)
     except InputError:
         return math.nan
+
+
+def score_keys(num_causes: int) -> list[Key]:
+    names, causes = [*_CONCORDANCES, "calibration_error"], range(1, num_causes + 1)
+    return [("integrated_brier", None), *((name, cause) for name in names for cause in causes)]
+
+
+def all_scores(
+    outcomes: Outcomes, curves: Curves, folds: np.ndarray | None = None
+) -> dict[Key, float]:
+    """A score is NaN for a cause that these rows cannot judge."""
+    errors = [calibration_of(outcomes, curves, n + 1).error for n in range(curves.num_causes)]
+    values = [*_brier_and_concordances(outcomes, curves, folds), *errors]
+    return dict(zip(score_keys(curves.num_causes), values, strict=True))
+
+
+def all_intervals(
+    outcomes: Outcomes, curves: Curves, subjects: np.ndarray, resamples: int, seed: int
+) -> np.ndarray:
+    """(scores, 2), in the order of `all_scores`. A subject's rows are drawn together."""
+    drawn = bootstrap_interval(
+        _brier_and_concordances, outcomes, curves, groups=subjects, resamples=resamples, seed=seed
+    )
+    return np.vstack([drawn.T, calibration_intervals(outcomes, curves, subjects, resamples, seed)])
+
+
+def calibration_intervals(
+    outcomes: Outcomes, curves: Curves, subjects: np.ndarray, resamples: int, seed: int
+) -> np.ndarray:
+    given = (_at_time(outcomes, curves, n + 1, None) for n in range(curves.num_causes))
+    draws: dict[str, Any] = {"subjects": subjects, "resamples": resamples, "seed": seed}
+    return np.array([calibration_interval(**each, **draws) for each in given])
+
+
+def _at_time(outcomes: Outcomes, curves: Curves, cause: int, time: float | None) -> dict[str, Any]:
+    """Return the arguments of `calibration`. The time is by default the median duration."""
+    at = as_time(np.median(outcomes.durations) if time is None else time)
+    incidence = curves.incidence(at)[:, cause - 1, 0]
+    return outcomes.arguments | {"incidence": incidence, "time": at, "cause": cause}
+
+
+def _harrell(outcomes: Outcomes, curves: Curves, cause: int) -> float:
+    risk = curves.of_cause(cause).risk()
+    return harrell_concordance(risk=risk, cause=cause, **outcomes.arguments)
 
 
 _CONCORDANCES: dict[str, Callable[..., float]] = {
@@ -93,43 +118,16 @@ _CONCORDANCES: dict[str, Callable[..., float]] = {
 
 
 def _brier_and_concordances(
-    durations: np.ndarray, events: np.ndarray, curves: Curves
-) -> dict[Key, float]:
-    scores: dict[Key, float] = {("integrated_brier", None): brier_of(durations, events, curves)}
-    for name, score in _CONCORDANCES.items():
+    outcomes: Outcomes, curves: Curves, folds: np.ndarray | None = None
+) -> list[float]:
+    """With `folds`, a concordance is their mean, since two models' risks cannot be ranked."""
+    chosen: list[Any] = [slice(None)] if folds is None else [folds == n for n in np.unique(folds)]
+    parts = [(outcomes[rows], curves[rows]) for rows in chosen]
+    values = [
+        or_nan(brier_of, outcomes, curves) if outcomes.entry.any() else brier_of(outcomes, curves)
+    ]
+    for score in _CONCORDANCES.values():
         for cause in range(1, curves.num_causes + 1):
-            scores[name, cause] = or_nan(score, durations, events, curves, cause)
-    return scores
-
-
-def all_scores(durations: np.ndarray, events: np.ndarray, curves: Curves) -> dict[Key, float]:
-    """A score is NaN for a cause that these rows cannot judge."""
-    scores = _brier_and_concordances(durations, events, curves)
-    for cause in range(1, curves.num_causes + 1):
-        scores["calibration_error", cause] = calibration_of(durations, events, curves, cause).error
-    return scores
-
-
-def all_intervals(
-    durations: np.ndarray,
-    events: np.ndarray,
-    curves: Curves,
-    subjects: np.ndarray,
-    resamples: int,
-    seed: int,
-) -> np.ndarray:
-    """(scores, 2), in the order of `all_scores`. A subject's rows are drawn together."""
-
-    def values(*drawn: Any) -> list[float]:
-        return list(_brier_and_concordances(*drawn).values())
-
-    draws: dict[str, Any] = {"resamples": resamples, "seed": seed}
-    intervals = [*bootstrap_interval(values, durations, events, curves, groups=subjects, **draws).T]
-    for cause in range(1, curves.num_causes + 1):
-        predicted = _incidence_at(durations, curves, cause, None)
-        intervals.append(
-            calibration_interval(
-                durations, events, *predicted, cause=cause, subjects=subjects, **draws
-            )
-        )
-    return np.array(intervals)
+            found = np.array([or_nan(score, *part, cause) for part in parts])
+            values.append(math.nan if np.isnan(found).all() else float(np.nanmean(found)))
+    return values

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import math
+import numbers
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 
-import tfdist
-from tfdist.errors import InputError, TfdistError
+from tfdist.deephit_settings import Monitor, Settings
+from tfdist.errors import InputError
+from tfdist.stopping import require_finite_loss, stopping_callbacks
+from tfdist.survival._deephit import check_sizes
 from tfdist.survival._ensemble import DeepHitEnsemble
 from tfdist.survival._fitted import Fitted
 from tfdist.survival._grid import TimeGrid
 from tfdist.survival._loss import DeepHitLoss
 from tfdist.survival._members import FOLDS, Members, MembersConcordance, MembersLoss, Rows, held_out
+from tfdist.survival._outcomes import Outcomes, require_choice
 from tfdist.survival._proportional import fit_hazards
-from tfdist.survival._settings import Settings
 from tfdist.tables.cohort import Cohort
 from tfdist.tables.encoding import Feature, encode, learn_encoding
 from tfdist.tables.subjects import outcome_of_subjects
@@ -26,31 +29,72 @@ MAX_LINEAR_ROWS, MAX_LINEAR_INPUTS = 20_000, 500
 _VALIDATION_BATCH_SIZE = 1024
 
 
-class Diverged(TfdistError):
-    pass
+class Training:
+    """An ensemble and its rows. With no `validation`, each member holds out rows of its own."""
+
+    def __init__(
+        self, settings: Settings, cohort: Cohort, validation: Cohort | None, grid: TimeGrid
+    ) -> None:
+        self._settings, self._cohort, self.grid = settings, cohort, grid
+        self._loss = DeepHitLoss(settings.alpha, settings.sigma)
+        self._features = learn_encoding(cohort.features)
+        self._seen, self._unseen = _share_out(settings, self._features, cohort, validation)
+        self._model = _build(settings, self._seen, grid, len(cohort.coding.causes))
+
+    def fit_arguments(self, callbacks: Any = None) -> dict[str, Any]:
+        """Return the arguments with which `tfdist.fit` trains the networks."""
+        settings, seen, unseen, grid = self._settings, self._seen, self._unseen, self.grid
+        members = Members(self._model)
+        members.compile(_optimizer(settings), MembersLoss(settings.alpha, settings.sigma))
+        scoring = [MembersConcordance(unseen, grid)] if settings.monitor == "concordance" else []
+        at_nan, *early = stopping_callbacks(settings.patience, settings.monitor)
+        return {
+            "model": members,
+            "x": seen.x,
+            "y": seen.targets(grid),
+            "batch_size": settings.batch_size,
+            "epochs": settings.epochs,
+            "callbacks": [at_nan, *scoring, *early, *(callbacks or ())],
+            "validation_data": (unseen.x, unseen.targets(grid)),
+            "validation_batch_size": max(settings.batch_size, _VALIDATION_BATCH_SIZE),
+            "strategy": settings.strategy,
+            "seed": int(settings.seed),
+        }
+
+    def finish(self, history: keras.callbacks.History) -> Fitted:
+        """Add the linear models, once the networks are trained."""
+        require_finite_loss(history, "Lower the learning rate, and keep sigma at 0.05 or more.")
+        model, grid, cohort = self._model, self.grid, self._cohort
+        if self._seen.x.shape[1] <= MAX_LINEAR_INPUTS:
+            _fit_linear_models(model, grid, self._seen)
+            unseen = self._unseen.at_most(MAX_LINEAR_ROWS)
+            model.linear_share.assign(_best_linear_share(model, grid, unseen))
+        model.compile(_optimizer(self._settings), self._loss)  # so that Keras can go on with it
+        model.optimizer.build(model.trainable_weights)
+        logs = {name: list(map(float, values)) for name, values in history.history.items()}
+        return Fitted(model, grid, self._features, cohort.roles, cohort.coding, logs)
 
 
-def train(
-    settings: Settings,
-    cohort: Cohort,
-    validation: Cohort | None,
-    **fit_arguments: Any,
-) -> tuple[Fitted, keras.callbacks.History]:
-    """With no `validation`, every row trains most members and validates the others."""
-    settings.check()
-    loss = DeepHitLoss(settings.alpha, settings.sigma)
-    features = learn_encoding(cohort.features)
-    grid = TimeGrid.from_outcomes(cohort.durations, cohort.events, settings.max_bins)
-    seen, unseen = _share_out(settings, features, cohort, validation)
-    model = _build(settings, seen, grid, len(cohort.coding.causes))
-    history = _train_networks(settings, model, grid, seen, unseen, fit_arguments)
-    if seen.x.shape[1] <= MAX_LINEAR_INPUTS:
-        _fit_linear_models(model, grid, seen)
-        model.linear_share.assign(_best_linear_share(model, grid, unseen.at_most(MAX_LINEAR_ROWS)))
-    model.compile(_optimizer(settings), loss)  # so that Keras can evaluate it, or go on
-    model.optimizer.build(model.trainable_weights)
-    logs = {name: list(map(float, values)) for name, values in history.history.items()}
-    return Fitted(model, grid, features, cohort.roles, cohort.coding, logs), history
+def check_settings(settings: Settings) -> None:
+    """Check what the model, the loss and `tfdist.fit` do not check themselves."""
+    for name in ("dropout", "alpha", "sigma", "learning_rate", "weight_decay"):
+        if not isinstance(getattr(settings, name), numbers.Real):
+            raise InputError(f"{name} is {getattr(settings, name)!r}. Pass a number.")
+    require_choice("monitor", settings.monitor, Monitor)
+    patience = 1 if settings.patience is None else settings.patience
+    counts = {name: getattr(settings, name) for name in ("members", "max_bins", "epochs")}
+    check_sizes(settings.dropout, **counts, patience=patience)
+    if not (isinstance(settings.seed, numbers.Integral) and 0 <= settings.seed < 2**31):
+        raise InputError(f"seed is {settings.seed!r}. Pass a whole number from 0 to 2147483647.")
+    if not (settings.learning_rate > 0 and settings.weight_decay >= 0):
+        raise InputError("learning_rate must be above 0, and weight_decay 0 or more.")
+
+
+def grid_for(settings: Settings, cohort: Cohort) -> TimeGrid:
+    check_settings(settings)
+    return TimeGrid.from_outcomes(
+        cohort.durations, cohort.events, settings.max_bins, entry=cohort.entry
+    )
 
 
 def _share_out(
@@ -58,7 +102,9 @@ def _share_out(
 ) -> tuple[Rows, Rows]:
     def rows(part: Cohort) -> Rows:
         used = np.ones((len(part), settings.members), bool)
-        return Rows(encode(features, part.features), part.durations, part.events, used)
+        return Rows(
+            encode(features, part.features), Outcomes.of(part), used, part.entry is not None
+        )
 
     whole = rows(cohort)
     if validation is not None:
@@ -72,7 +118,7 @@ def _share_out(
             f"The table has {count} subjects with an event. Training needs at least {FOLDS}."
         )
     apart = held_out(outcomes, settings.members, settings.seed)[cohort.subjects]
-    seen, unseen = (Rows(whole.x, whole.durations, whole.events, used) for used in (~apart, apart))
+    seen, unseen = (replace(whole, used=used) for used in (~apart, apart))
     return seen[seen.used.sum(axis=1) > 0], unseen[unseen.used.sum(axis=1) > 0]
 
 
@@ -111,58 +157,13 @@ def _optimizer(settings: Settings) -> keras.Optimizer:
     return optimizer
 
 
-def _train_networks(
-    settings: Settings,
-    model: DeepHitEnsemble,
-    grid: TimeGrid,
-    seen: Rows,
-    unseen: Rows,
-    fit_arguments: dict[str, Any],
-) -> keras.callbacks.History:
-    members = Members(model)
-    members.compile(_optimizer(settings), MembersLoss(settings.alpha, settings.sigma))
-    callbacks = [keras.callbacks.TerminateOnNaN()]
-    by_concordance = settings.monitor == "concordance"
-    if by_concordance:
-        callbacks.append(MembersConcordance(unseen, grid))
-    if settings.patience is not None:
-        callbacks.append(
-            keras.callbacks.EarlyStopping(
-                f"val_{settings.monitor}",
-                patience=settings.patience,
-                mode="max" if by_concordance else "min",
-                restore_best_weights=True,
-            )
-        )
-    history = tfdist.fit(
-        members,
-        seen.x,
-        seen.targets(grid),
-        batch_size=settings.batch_size,
-        epochs=settings.epochs,
-        callbacks=[*callbacks, *(fit_arguments.pop("callbacks", None) or ())],
-        validation_data=(unseen.x, unseen.targets(grid)),
-        validation_batch_size=max(settings.batch_size, _VALIDATION_BATCH_SIZE),
-        strategy=settings.strategy,
-        seed=int(settings.seed),
-        **fit_arguments,
-    )
-    losses = history.history.get("loss", [])
-    if losses and not math.isfinite(losses[-1]):
-        raise Diverged(
-            f"The loss became {losses[-1]} in epoch {len(losses)}, so nothing was saved. "
-            "Lower the learning rate, and keep sigma at 0.05 or more."
-        )
-    return history
-
-
 def _fit_each(
     model: DeepHitEnsemble, grid: TimeGrid, seen: Rows, inputs: slice
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     def fit(member: int) -> tuple[np.ndarray, np.ndarray]:
         own = sample[sample.used[:, member]]
-        targets = grid.targets(own.durations, own.events)
-        return fit_hazards(own.x[:, inputs], targets, model.num_causes, model.num_bins)
+        sizes = model.num_causes, model.num_bins
+        return fit_hazards(own.x[:, inputs], own.bins(grid), *sizes, own.weights)
 
     sample = seen.at_most(MAX_LINEAR_ROWS)
     return [fit(0)] * model.members if sample.used.all() else list(map(fit, range(model.members)))
@@ -176,14 +177,15 @@ def _fit_linear_models(model: DeepHitEnsemble, grid: TimeGrid, seen: Rows) -> No
 
 def _best_linear_share(model: DeepHitEnsemble, grid: TimeGrid, unseen: Rows) -> float:
     """The share under which the unseen rows are likeliest."""
-    targets, surprise = (
-        grid.targets(unseen.durations, unseen.events),
-        DeepHitLoss(1, reduction=None),
-    )
-    networks, linear = (
-        np.exp(-np.asarray(surprise(targets, unseen.mean(outputs(unseen.x))), np.float64))
-        for outputs in (model.networks, model.linear_models)
-    )
+    bins, surprise = unseen.bins(grid), DeepHitLoss(1, reduction=None)
+    outputs = [unseen.mean(part(unseen.x)) for part in (model.networks, model.linear_models)]
     shares = np.linspace(0, 1, 21)
-    mixed = networks + shares[:, None] * (linear - networks)
-    return float(shares[np.log(mixed + 1e-30).sum(axis=1).argmax()])
+
+    def log_likelihood(targets: np.ndarray) -> np.ndarray:
+        networks, linear = (np.exp(-np.asarray(surprise(targets, o), np.float64)) for o in outputs)
+        return np.log(networks + shares[:, None] * (linear - networks) + 1e-30) @ unseen.weights
+
+    likelihood = log_likelihood(bins[:, :2])
+    if unseen.delayed:  # as if censored at entry
+        likelihood -= log_likelihood(bins[:, [2, 1]] * [1, 0])
+    return float(shares[likelihood.argmax()])

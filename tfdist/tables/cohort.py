@@ -32,6 +32,8 @@ class Roles:
     end: str | None = None
     split: str | None = None
     id: str | None = None
+    entry: str | None = None
+    weights: str | None = None
     subgroups: str | None = None  # may be a feature too
     censored: Sequence[object] = ()
     causes: Sequence[object] = ()
@@ -48,7 +50,8 @@ class Roles:
     def named(self) -> dict[str, str]:
         """The column that each option names."""
         times = ("duration",) if self.start is None and self.end is None else ("start", "end")
-        columns = {option: getattr(self, option) for option in (*times, "event", "split", "id")}
+        options = *times, "event", "split", "id", "entry", "weights"
+        columns = {option: getattr(self, option) for option in options}
         return {option: name for option, name in columns.items() if name is not None}
 
 
@@ -66,10 +69,13 @@ class Cohort:
     roles: Roles
     ids: np.ndarray | None = None
     subgroups: np.ndarray | None = None
+    entry: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray) -> Cohort:
         columns = self.durations[rows], self.events[rows], self.features.iloc[rows]
-        labels = (None if each is None else each[rows] for each in (self.ids, self.subgroups))
+        optional = self.ids, self.subgroups, self.entry, self.weights
+        labels = (None if each is None else each[rows] for each in optional)
         return Cohort(*columns, self.coding, self.roles, *labels)
 
     @property
@@ -126,6 +132,7 @@ def read_cohort(table: Table, roles: Roles) -> Cohort:
     )
     roles = replace(roles, usual_decimal=mark, usual_date_order=date_order)
     cohort = Cohort(durations, events, features, coding, roles, subgroups=_subgroups(table, roles))
+    cohort = _with_entry_and_weights(cohort, table, own, mark)
     if "id" in own:
         cohort = _with_ids(cohort, table, own["id"], starts)
     else:
@@ -143,9 +150,11 @@ def read_like(
     own = _find_roles(table, replace(roles, split=None, id=id_column))
     columns = read_features(table, is_numeric, roles.decimal, roles.usual_decimal, roles.na)
     table = without_codes(table, roles.na, ())
-    starts, durations, _ = _durations(table, own, roles, _mark(table, roles, own, []), None)
+    mark = _mark(table, roles, own, [])
+    starts, durations, _ = _durations(table, own, roles, mark, None)
     events = coding.read(table, own["event"])
     cohort = Cohort(durations, events, columns, coding, roles, subgroups=_subgroups(table, roles))
+    cohort = _with_entry_and_weights(cohort, table, own, mark)
     return cohort if id_column is None else _with_ids(cohort, table, id_column, starts)
 
 
@@ -195,6 +204,27 @@ def _subgroups(table: Table, roles: Roles) -> np.ndarray | None:
     return cells.astype(object).replace("", "(missing)").to_numpy()
 
 
+def _with_entry_and_weights(cohort: Cohort, table: Table, own: dict[str, str], mark: str) -> Cohort:
+    if column := own.get("entry"):
+        fix = (
+            "An entry is when observation began, on the clock of the durations: 0 or more, and "
+            "before the row's end. Correct or remove the row."
+        )
+        if "start" in own:
+            orders = cohort.roles.date_order, cohort.roles.usual_date_order
+            entry = time_between(table, (own["start"], column), *orders, mark)[1]
+        else:
+            entry = read_measurements(table, [column], mark, fix)[column]
+        table.refuse(column, ~((entry == 0) | ((entry > 0) & (entry < cohort.durations))), fix)
+        cohort = replace(cohort, entry=entry)
+    if column := own.get("weights"):
+        fix = "A weight is a number above 0. Correct or remove the row."
+        weights = read_measurements(table, [column], mark, fix)[column]
+        table.refuse(column, ~(weights > 0), fix)
+        cohort = replace(cohort, weights=weights)
+    return cohort
+
+
 def _with_ids(cohort: Cohort, table: Table, column: str, starts: np.ndarray | None) -> Cohort:
     cohort = replace(cohort, ids=read_ids(table, column))
     refuse_start_stop(table, column, cohort.subjects, cohort.durations, starts)
@@ -224,7 +254,7 @@ def _find_roles(table: Table, roles: Roles) -> dict[str, str]:
 
 
 def _mark(table: Table, roles: Roles, own: dict[str, str], numeric: list[str]) -> str:
-    outcomes = [own[role] for role in ("duration", "start", "end", "event") if role in own]
+    outcomes = [column for role, column in own.items() if role not in ("split", "id")]
     return roles.decimal or decimal_mark(table, [*outcomes, *numeric], roles.usual_decimal)
 
 

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from contextlib import nullcontext
 
+import jax
 import keras
 import numpy as np
 import pytest
@@ -17,7 +18,6 @@ from tests.support import ON_TENSORFLOW, mlp, quick_mlp, regression, two_output_
 from tfdist.hardware.catalogue import Device
 from tfdist.hardware.description import Builds
 from tfdist.model.lazy import is_lazy
-from tfdist.planning.plan import POOLED
 from tfdist.survival import DeepHit, DeepHitLoss
 from tfdist.training.planner import compiling, planning, timing
 from tfdist.training.planner.query import Query
@@ -37,8 +37,8 @@ def real_bytes(variables):
 def bytes_by_device(variables):
     found = Counter()
     for variable in variables:
-        if ON_TENSORFLOW:
-            found[variable.value.device] += variable.numpy().nbytes
+        if ON_TENSORFLOW and not is_lazy(variable):  # the mesh has a copy on each device
+            found.update(dict.fromkeys(jax.local_devices(), variable.numpy().nbytes))
         else:
             held = variable.stored.array if is_lazy(variable) else variable.value
             found.update({shard.device: shard.data.nbytes for shard in held.addressable_shards})
@@ -81,7 +81,6 @@ def uneven_model():
         hidden = [layers.Dense(203 + 6 * (index % 2)) for index in range(6)]
         model = keras.Sequential([keras.Input((203,)), *hidden])
         model.compile("adam", "mse")
-    model.supports_jit = not ON_TENSORFLOW
     return model
 
 
@@ -89,7 +88,7 @@ def test_a_split_model_lies_on_the_devices_as_planned(monkeypatch):
     monkeypatch.setenv("TFDIST_DEVICE_MEMORY", "2.5MB")
     model = uneven_model()
     plan = tfdist.plan(model, batch_size=8)
-    assert plan.strategy in POOLED and plan.fits and plan.measured, plan
+    assert plan.strategy == "sharded" and plan.fits and plan.measured, plan
     assert all(is_lazy(layer.kernel) and layer.kernel.stored is None for layer in model.layers)
     ran = tfdist.fit(model, np.ones((8, 203)), np.ones((8, 209)), 8, verbose=0).plan
     assert (ran.strategy, ran.micro_batch_size) == (plan.strategy, plan.micro_batch_size)

@@ -34,7 +34,9 @@ def compilations(monkeypatch):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_another_rate_and_other_rows_compile_nothing(strategy, compilations):
     def train(rate, rows):
-        model, stock = (mlp(layers.LeakyReLU(0.13), optimizer=keras.optimizers.Adam(rate)) for _ in "ab")
+        model, stock = (
+            mlp(layers.LeakyReLU(0.13), optimizer=keras.optimizers.Adam(rate)) for _ in "ab"
+        )
         arguments = {"batch_size": 2, "epochs": 2, "shuffle": False, "verbose": 0}
         tfdist.fit(model, X[:rows], Y[:rows], strategy=strategy, **arguments)
         stock.fit(X[:rows], Y[:rows], **arguments)
@@ -59,7 +61,11 @@ def picking(column, scale):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_programs_that_differ_in_a_constant_or_an_input_are_kept_apart(strategy):
     x, constant = [X[:8], X[8:16]], np.ones(FEATURES, "float32")
-    for column, scale in [(0, constant), (1, constant), (1, constant + np.eye(FEATURES)[3].astype("f"))]:
+    for column, scale in [
+        (0, constant),
+        (1, constant),
+        (1, constant + np.eye(FEATURES)[3].astype("f")),
+    ]:
         model, stock = picking(column, scale), picking(column, scale)
         tfdist.fit(model, x, Y[:8], shuffle=False, verbose=0, strategy=strategy)
         stock.fit(x, Y[:8], shuffle=False, verbose=0)

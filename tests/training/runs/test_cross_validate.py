@@ -66,7 +66,9 @@ def test_folds_hold_each_row_out_once_and_keep_groups_whole(seed):
 def test_a_splitter_is_obeyed_unless_it_splits_a_group():
     selection = pytest.importorskip("sklearn.model_selection")
     splitter, labels = selection.StratifiedKFold(3), np.arange(48) // 16
-    for found, expected in zip(folds_for(splitter, 48, labels, None, 0), splitter.split(X, labels), strict=True):
+    for found, expected in zip(
+        folds_for(splitter, 48, labels, None, 0), splitter.split(X, labels), strict=True
+    ):
         np.testing.assert_equal(found, expected)
     with pytest.raises(tfdist.TfdistError, match="trains on a group and holds it out"):
         folds_for(selection.KFold(2), 48, None, np.arange(48) % 4, 0)

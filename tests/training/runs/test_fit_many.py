@@ -12,7 +12,7 @@ from keras import layers
 
 import tfdist
 from tests import rehearsal
-from tests.support import DEVICES, FEATURES, ON_TENSORFLOW, assert_same_weights, mlp, regression
+from tests.support import DEVICES, FEATURES, assert_same_weights, mlp, regression
 from tfdist.data.batch import Batch
 from tfdist.data.resident import SharedTables
 
@@ -83,7 +83,9 @@ def test_runs_may_share_frozen_layers():
 
 def test_a_failed_run_is_named_and_the_others_are_kept(capsys):
     runs = [{"model": mlp()}, {"model": mlp(), "x": X[:, :2]}, {"model": mlp()}]
-    with pytest.raises(tfdist.RunsFailed, match="1 of 3 runs failed.*\nRun 1: InputError") as caught:
+    with pytest.raises(
+        tfdist.RunsFailed, match=r"1 of 3 runs failed.*\nRun 1: InputError"
+    ) as caught:
         tfdist.fit_many(runs, **SHORT | {"verbose": 2})
     assert list(caught.value.errors) == [1]
     assert [each and each.epoch for each in caught.value.histories] == [[0], None, [0]]

@@ -65,7 +65,7 @@ def _translate(jaxpr: Any, inputs: list[Value], operations: list[Operation]) -> 
 
     for equation in jaxpr.eqns:
         name, given = equation.primitive.name, list(map(find, equation.invars))
-        bodies = [
+        bodies: list[Any] = [
             getattr(each, "jaxpr", each)
             for each in jax.tree.leaves(equation.params)
             if hasattr(each, "eqns")

@@ -54,7 +54,7 @@ def _with_barriers(jaxpr: Any) -> Any:
         return jaxpr.replace(jaxpr=_with_barriers(jaxpr.jaxpr))
     comparisons = (each for each in jaxpr.eqns if each.primitive.name == "eq")
     compared = {variable for each in comparisons for variable in _variables_read(each)}
-    equations, stored = [], {}
+    equations, stored = [], dict[Any, Any]()
     for equation in jaxpr.eqns:
         if equation.primitive.name in _EXTREMES:
             for variable in (_variables_read(equation) & compared) - stored.keys():

@@ -241,7 +241,8 @@ class RowFlow:
 
 def _arithmetic(equation: Any, given: list[Flow], summed: bool, op: Unproven) -> Flow:
     """A sum or a multiple of the batch size may pass only through what is linear in it."""
-    name, dtype = op.op, equation.outvars[0].aval.dtype if equation.outvars else None
+    name = op.op
+    dtype: Any = equation.outvars[0].aval.dtype if equation.outvars else None
     if kept := _variable_kept(equation, given):
         return kept
     failed = Flow(unproven=next((f.cause for f in given if f.power and not f.pooled), op))

@@ -138,9 +138,10 @@ class _Proof:
             self.require(same, "a special case for a batch of one row", owner)
 
     def read_rules(self, traces: list[_Trace]) -> SplitRules:
-        pure, nesting = self._pure, jax.tree.structure(traces[0].results)
+        pure = self._pure
+        nesting: Any = jax.tree.structure(traces[0].results)
         branch = Unproven(self._model, "a branch on the batch size")
-        self.require(all(jax.tree.structure(each.results) == nesting for each in traces), branch.op)
+        self.require(all(nesting == jax.tree.structure(each.results) for each in traces), branch.op)
         inputs = [Flow(variable=index, seeded=is_seed(v)) for index, v in enumerate(pure.variables)]
         inputs += [Flow()] * (len(jax.tree.leaves(self._x)) + 1)
         reader = RowFlow([trace.rows for trace in traces], self._owner)

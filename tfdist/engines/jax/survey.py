@@ -58,7 +58,7 @@ def survey_step(
             traced = _trace_own_step(model, mode, placed, eager)
         else:
             traced = build()
-    except (*model_errors(), RuntimeError) as error:
+    except model_errors(RuntimeError) as error:
         _refuse_tensorflow_calls(error)
         if not isinstance(error, DATA_ERRORS):
             raise

@@ -127,7 +127,7 @@ def _contents(definition: Any, callees: Mapping[str, _Function]) -> Iterator[Any
 
 
 def _functions_in(attributes: Any) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for value in attributes.values():
         found += [value.func] if value.HasField("func") else value.list.func
     return found

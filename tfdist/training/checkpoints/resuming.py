@@ -144,7 +144,7 @@ def _compare(storage: Storage, path: str, then: dict[str, Any], now: dict[str, A
 
 def _open(given: Arguments, at_end: ExitStack) -> Storage:
     every, limit = given.checkpoint_every, given.time_limit
-    if every != "epoch" and not (_is_number(every, numbers.Integral) and every >= 1):
+    if every != "epoch" and not (_is_number(every, numbers.Integral) and int(every) >= 1):
         raise InputError(f'checkpoint_every is {every!r}. Pass "epoch", or a number of steps.')
     if limit is not None and not (_is_number(limit, numbers.Real) and limit >= 0):
         raise InputError(f"time_limit is {limit!r}. Pass a number of seconds.")

@@ -63,7 +63,7 @@ class Compiler:
         try:
             return self._halving(hardware, facts, plan, device)
         # JAX raises a RuntimeError for whatever XLA or its plugin refuses.
-        except (TfdistError, RuntimeError, *model_errors()) as error:
+        except model_errors(TfdistError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:300]
             return Answer(facts, plan, notes=(f"{_ESTIMATED} compiling failed: {cause}",))
 

@@ -65,7 +65,7 @@ def lower(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Progr
     )
     with mlir.make_ir_context():
         converted = ir.Module.parse(hlo_to_stablehlo(hlo))
-        results = ir.SymbolTable(converted.operation)["main"].type.results[:count]
+        results = _main(converted).type.results[:count]
         return Program(
             hlo,
             list(map(_shape_of, results)),
@@ -150,7 +150,7 @@ class _Opaque:
 def _inline(context: Any, *arguments: Any, hlo: _Opaque) -> list[Any]:
     module, outer = ir.Module.parse(hlo_to_stablehlo(hlo.hlo)), context.module_context
     signature, before = (
-        ir.SymbolTable(module.operation)["main"].type,
+        _main(module).type,
         len(outer.module.body.operations),
     )
     name = mlir.merge_mlir_modules(outer.module, "tensorflow", module, outer.symbol_table)
@@ -256,7 +256,7 @@ def _emit(context: Any, function: Callable[..., Any], operands: list[Any], resul
     outer, given = context.module_context, [each.type for each in operands]
     made = [ir.RankedTensorType.get(r.shape, mlir.dtype_to_ir_type(r.dtype)) for r in results]
     with ir.InsertionPoint(outer.module.body):
-        callee = func.FuncOp("rewritten", (given, made), visibility="private")
+        callee: Any = func.FuncOp("rewritten", (given, made), visibility="private")  # type: ignore[call-arg]
     name = outer.symbol_table.insert(callee).value
     inner = context.replace(primitive=None, avals_in=list(map(_shape_of, given)), avals_out=results)
     rule = mlir.lower_fun(function, multiple_results=len(results) > 1)
@@ -277,3 +277,7 @@ _call = Primitive("tensorflow")
 _call.multiple_results = True
 _call.def_abstract_eval(lambda *_, hlo: hlo.results)
 mlir.register_lowering(_call, _inline)
+
+
+def _main(module: ir.Module) -> Any:
+    return ir.SymbolTable(module.operation)["main"]

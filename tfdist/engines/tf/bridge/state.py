@@ -115,4 +115,4 @@ def _write(variable: Any, value: np.ndarray) -> np.ndarray:
 
 
 def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.array_equal(*(each.reshape(-1).view(np.uint8) for each in (first, second)))
+    return np.array_equal(first.reshape(-1).view(np.uint8), second.reshape(-1).view(np.uint8))

@@ -101,6 +101,7 @@ class BridgedStep(MeshStep):
         )
         self._model, self._lowered, self._mesh = model, lowered, programs.mesh
         self._prepares_on_host = prepares_on_host
+        self.loops, self.limits = False, ()
         self.wants = "whole" if prepares_on_host else "even share"
 
     def reset_metrics(self) -> None:

@@ -1,0 +1,59 @@
+"""From the estimator's arguments to the roles of a frame's columns, and to its subjects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+import tfdist
+from tfdist.errors import InputError
+from tfdist.tables.cohort import Cohort, Roles, read_cohort
+from tfdist.tables.subjects import read_ids
+from tfdist.tables.table import from_frame, label
+
+
+def roles_from(duration: str | None, event: str, **given: Any) -> Roles:
+    lists = {name: listed(given.get(name)) for name in ("censored", "categorical", "drop")}
+    codes = {"causes": _causes(given.get("causes")), "na": _missing_codes(given.get("na"))}
+    given |= lists | codes
+    return Roles("duration" if duration is None else duration, event, **given)
+
+
+def read_aloud(frame: pd.DataFrame, roles: Roles, verbose: Any) -> Cohort:
+    """Read the subjects, and print how they were understood."""
+    cohort = read_cohort(from_frame(frame), roles)
+    if verbose and tfdist.is_chief():
+        print(f"Data: {cohort.reading}")
+    return cohort
+
+
+def require_nested(frame: pd.DataFrame, subjects: str, group: str) -> None:
+    """Refuse a subject with rows in two groups, who would be both trained on and held out."""
+    table = from_frame(frame)
+    ids, groups = (
+        read_ids(table, table.find(name, "Check its name.")) for name in (subjects, group)
+    )
+    if pd.Series(groups).groupby(ids).nunique().max() > 1:
+        raise InputError(
+            f'A subject of "{subjects}" has rows in two groups of "{group}", so no fold can hold '
+            "either out whole. Put each subject in one group, or leave out group."
+        )
+
+
+def listed(values: Any) -> list[Any]:
+    return list(values) if pd.api.types.is_list_like(values) else [] if values is None else [values]
+
+
+def _causes(causes: Any) -> list[Any]:
+    if not isinstance(causes, Mapping):
+        return listed(causes)
+    return [(name, listed(values) or [name]) for name, values in causes.items()]
+
+
+def _missing_codes(na: Any) -> list[str]:
+    """As the command line writes them."""
+    if not isinstance(na, Mapping):
+        return list(map(label, listed(na)))
+    return [f"{name}={label(code)}" for name, codes in na.items() for code in listed(codes) or [""]]
