@@ -91,7 +91,8 @@ def _shared(definition: Any, known: dict[str, _Function]) -> _Function:
     for part in _contents(definition, callees):
         digest.update(repr(part).encode())
     name = f"tfdist_{digest.hexdigest()[:32]}"
-    if (function := _registered.get(name)) is None:
+    function = _registered.get(name)
+    if function is None or not context().has_function(name):  # the context may have been reset
         function = _registered[name] = _Function(name, definition, callees)
     return function
 
