@@ -13,8 +13,11 @@ ROOT = Path(__file__).parent.parent
 # What each page's code prints. These choose their devices, so each needs a process of its own.
 APART = {"docs/interface.md": "tfdist: mirrored on CPU:0, CPU:1 "}
 APART["docs/large-models.md"] = "tfdist: sharded on CPU:0"
+APART["docs/index.md"] = "tfdist: mirrored on CPU:0, CPU:1 "
 APART["docs/mesh.md"] = "tfdist: mesh on CPU:0"
 PRINTED = APART | {
+    "docs/many-models.md": "Run 2 - epoch 5/5",
+    "docs/migrating.md": "Epoch 3/3",
     "README.md": "Time: compile",
     "docs/checkpoints.md": "tfdist: resuming from",
     "docs/kaggle-and-colab.md": "Epoch 50/50",
@@ -46,6 +49,13 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch, capsys):
 def test_no_page_with_code_is_left_out():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     assert {page.relative_to(ROOT).as_posix() for page in pages if code_of(page)} == set(PRINTED)
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    public = [f"tfdist.{name}" for name in tfdist.__all__]
+    public += [f"tfdist.survival.{name}" for name in dir(tfdist.survival)]
+    assert sorted(listed) == sorted(public)
 
 
 def test_the_two_notebooks_train_deephit_with_the_same_code():

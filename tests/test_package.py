@@ -1,6 +1,7 @@
 """The shape of the package: its imports, its layers and its public signatures."""
 
 import ast
+import graphlib
 import inspect
 from pathlib import Path
 
@@ -42,6 +43,18 @@ def test_imports_point_down_the_layers_and_never_into_keras_src():
                 assert (target if target in LAYERS else "__init__") in allowed, (
                     f"{path} imports {name}"
                 )
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {each for name in imports(path) for each in (name, name.rpartition(".")[0])}
+        for module, path in paths.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= paths.keys()
 
 
 def test_importing_tfdist_loads_no_framework():

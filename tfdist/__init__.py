@@ -28,7 +28,7 @@ from tfdist.planning.plan import Plan
 from tfdist.planning.report import Report
 from tfdist.training.runs.result import CrossValidation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CrossValidation",

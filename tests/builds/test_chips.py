@@ -19,7 +19,7 @@ from tests.support import ON_TENSORFLOW
 from tfdist.data.batch import Batch
 from tfdist.engines.mesh.absent import absent_gpus
 from tfdist.hardware.catalogue import load_catalogue
-from tfdist.model.lazy import is_lazy
+from tfdist.model.unallocated import is_lazy
 from tfdist.survival import DeepHit, DeepHitLoss
 from tfdist.training.planner.dry_run import DryRun
 

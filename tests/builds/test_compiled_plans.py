@@ -10,7 +10,7 @@ from keras import layers
 import tfdist
 from benchmarks import planned_models
 from tests.support import ON_TENSORFLOW, run_python
-from tfdist.model.lazy import is_lazy
+from tfdist.model.unallocated import is_lazy
 from tfdist.training.planner.planning import plan_machines
 from tfdist.training.planner.query import Query
 

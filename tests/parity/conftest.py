@@ -19,22 +19,22 @@ ENGINES = {
     "tpu-3": lambda patch: Engine(rehearsal.tensorflow_tpu(patch, 3), 3, False, always_xla=True),
     "mesh": lambda _: Engine("mesh", DEVICES, always_xla=True),
     "sharded": lambda _: Engine("sharded", DEVICES, always_xla=True),
-    "pieces-mesh": lambda patch: ENGINES["mesh"](patch)._replace(micro_batch_size=2),
+    "micro-mesh": lambda patch: ENGINES["mesh"](patch)._replace(micro_batch_size=2),
     "pipeline-3": lambda _: Engine("pipeline", 3),
-    "pieces": lambda _: Engine("single", 1, micro_batch_size=3),
-    "pieces-2": lambda _: Engine(mirrored(2), 2, micro_batch_size=3),
-    "pieces-tpu-3": lambda patch: ENGINES["tpu-3"](patch)._replace(micro_batch_size=2),
+    "micro": lambda _: Engine("single", 1, micro_batch_size=3),
+    "micro-2": lambda _: Engine(mirrored(2), 2, micro_batch_size=3),
+    "micro-tpu-3": lambda patch: ENGINES["tpu-3"](patch)._replace(micro_batch_size=2),
     # Under mpirun, where every rank runs the suite; see scripts/test-ranks.
     "horovod": lambda _: Engine("horovod", tfdist.size()),
     "multi_worker": lambda _: Engine("multi_worker", tfdist.size(), holds_text=ON_TENSORFLOW),
     "sharded-ranks": lambda _: Engine("sharded", ON_ALL_RANKS, ON_TENSORFLOW, ON_TENSORFLOW),
     "mesh-ranks": lambda _: Engine("mesh", ON_ALL_RANKS, ON_TENSORFLOW, ON_TENSORFLOW),
-    "pieces-ranks": lambda _: Engine("auto", tfdist.size(), ON_TENSORFLOW, micro_batch_size=2),
+    "micro-ranks": lambda _: Engine("auto", tfdist.size(), ON_TENSORFLOW, micro_batch_size=2),
     "jax-single": lambda _: Engine("single", 1, holds_text=False),
     "jax-mirrored-3": lambda patch: Engine(rehearsal.jax_mirrored(patch, 3), 3, holds_text=False),
     "jax-tpu-8": lambda patch: Engine(rehearsal.jax_tpu(patch), 8, holds_text=False),
     "jax-sharded-8": lambda _: Engine("sharded", 8, holds_text=False),
-    "jax-pieces-3": lambda patch: ENGINES["jax-mirrored-3"](patch)._replace(micro_batch_size=2),
+    "jax-micro-3": lambda patch: ENGINES["jax-mirrored-3"](patch)._replace(micro_batch_size=2),
 }
 USUAL = ["mirrored-3"]  # docs/architecture.md says what runs the others
 if not ON_TENSORFLOW:
@@ -49,18 +49,14 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """With WHOLE_PARITY_ON set, as in `.ci/run`, an engine that it omits gets the core cases."""
-    whole = os.environ.get("WHOLE_PARITY_ON")
-    if whole is None:
-        return
-    beyond = [
-        item
-        for item in items
-        if item.get_closest_marker("beyond_core")
-        and item.callspec.params["engine"] not in whole.split(",")
-    ]
-    config.hook.pytest_deselected(items=beyond)
-    items[:] = [item for item in items if item not in beyond]
+    """PARITY_CASES is "core", "rest" (all other parity cases, and no other test), or unset."""
+    wanted = os.environ.get("PARITY_CASES")
+    if wanted:
+        unwanted = {
+            i for i in items if bool(i.get_closest_marker("beyond_core")) != (wanted == "rest")
+        }
+        config.hook.pytest_deselected(items=list(unwanted))
+        items[:] = [item for item in items if item not in unwanted]
 
 
 @pytest.fixture

@@ -38,10 +38,10 @@ class Engine(NamedTuple):
 
     @property
     def at_once(self):
-        return self._replace(micro_batch_size=1000) if self.in_pieces else self
+        return self._replace(micro_batch_size=1000) if self.in_micro_batches else self
 
     @property
-    def in_pieces(self):
+    def in_micro_batches(self):
         return self.strategy == "pipeline" or self.micro_batch_size != "auto"
 
 

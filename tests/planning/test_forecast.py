@@ -10,13 +10,14 @@ from tfdist.hardware.catalogue import Device
 from tfdist.planning.dataflow import Growth, Use
 from tfdist.planning.decide import decide, with_forecast
 from tfdist.planning.facts import Facts, Request
-from tfdist.planning.forecast import Run, forecast_memory, with_bill, with_estimate
-from tfdist.planning.memory import Array, Layout
+from tfdist.planning.forecast import RunSize, forecast_memory, with_bill, with_estimate
+from tfdist.planning.layouts import Array
+from tfdist.planning.memory import Layout
 from tfdist.planning.plan import Forecast, Plans, Range
 from tfdist.planning.sizing import largest_batch
 from tfdist.planning.strategy import choose_strategy
 
-RUN = Run(batch_size=256, rows=1000, epochs=3)
+RUN = RunSize(batch_size=256, rows=1000, epochs=3)
 CARD = Device(kind="GPU", memory=0, tflops_float32=1, memory_gb_per_s=1e4, link_gb_per_s=1e4)
 
 
@@ -42,9 +43,9 @@ def test_devices_divide_the_work_unless_their_link_is_slow():
 
 
 def test_micro_batches_cost_a_second_forward_pass():
-    whole, pieces = forecast(), forecast(megabytes=500)
-    assert pieces.micro_batch_size
-    assert pieces.step_seconds.low == pytest.approx(whole.step_seconds.low * 4 / 3)
+    whole, micro_batches = forecast(), forecast(megabytes=500)
+    assert micro_batches.micro_batch_size
+    assert micro_batches.step_seconds.low == pytest.approx(whole.step_seconds.low * 4 / 3)
 
 
 def test_half_precision_is_quicker_and_advised_only_where_the_device_has_it():

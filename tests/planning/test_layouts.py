@@ -3,9 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tfdist.planning.layouts import cut, shard_shape
+from tfdist.planning.layouts import Array, cut, shard_shape
 from tfdist.planning.layouts import stages as stages_of
-from tfdist.planning.memory import Array
 
 
 @pytest.mark.parametrize("seed", range(20))

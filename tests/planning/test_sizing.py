@@ -7,8 +7,8 @@ import pytest
 from tfdist.hardware.catalogue import load_catalogue
 from tfdist.hardware.description import Hardware
 from tfdist.planning.dataflow import Growth, Profile, Use
-from tfdist.planning.layouts import tiled_bytes
-from tfdist.planning.memory import Array, Footprint, Layout
+from tfdist.planning.layouts import Array, tiled_bytes
+from tfdist.planning.memory import Footprint, Layout
 from tfdist.planning.plan import POOLED, Memory
 from tfdist.planning.remedies import too_large
 from tfdist.planning.sizing import largest_batch, size

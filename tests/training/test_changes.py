@@ -185,7 +185,7 @@ def test_a_time_limit_saves_while_the_loader_blocks(tmp_path, monkeypatch):
     blocked, released = threading.Event(), threading.Event()
     # The limit passes just as the loader blocks.
     monkeypatch.setattr(
-        "tfdist.training.checkpoints.keeper.time",
+        "tfdist.training.checkpoints.checkpointer.time",
         SimpleNamespace(monotonic=lambda: math.inf if blocked.is_set() else 0),
     )
 

@@ -178,7 +178,7 @@ def test_a_batch_normalization_with_its_own_call_keeps_it():
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight"])
-def test_pieces_weigh_a_language_models_loss_by_its_unmasked_tokens(reduction):
+def test_micro_batches_weigh_a_language_models_loss_by_its_unmasked_tokens(reduction):
     def build():
         keras.utils.set_random_seed(0)
         stack = [keras.Input((6,), dtype="int32"), layers.Embedding(9, 4), layers.Dense(9)]

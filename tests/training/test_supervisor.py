@@ -23,8 +23,9 @@ from tfdist.cluster.team import Team
 from tfdist.data.batch import Batch
 from tfdist.engines import deferral
 from tfdist.errors import CheckError, OutOfMemory
-from tfdist.model.lazy import is_lazy, lazy
+from tfdist.model.lazy import lazy
 from tfdist.model.reading import reading_for
+from tfdist.model.unallocated import is_lazy
 from tfdist.planning.plan import POOLED
 from tfdist.training import call as calls
 from tfdist.training import inspection

@@ -40,14 +40,14 @@ FileOrFunction = Annotated[
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingConfig:
     epochs: Count = Settings.epochs
     batch_size: Count = Settings.batch_size
     patience: Count | None = Settings.patience
 
 
 @dataclass(frozen=True)
-class SurvivalTraining(Training):
+class SurvivalTraining(TrainingConfig):
     monitor: Monitor = Settings.monitor
 
 
@@ -120,7 +120,7 @@ class Config:
     seed: Seed = 0
     strategy: Name = "auto"
     cpu_devices: Size | None = None
-    training: Training = Training()
+    training: TrainingConfig = TrainingConfig()
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tfdist.cli._config import ModelConfig, SurvivalConfig, TfdsConfig, find_con
 from tfdist.errors import InputError, warn
 from tfdist.hardware.backend import BACKENDS
 from tfdist.hardware.catalogue import HERE, load_catalogue
-from tfdist.planning.forecast import Run
+from tfdist.planning.forecast import RunSize
 from tfdist.planning.plan import Plans
 from tfdist.planning.table import side_by_side
 from tfdist.training.planner.query import Query
@@ -107,7 +107,7 @@ def _plan_task(
 
     rows = values.rows or rows
     batch_size = min(rows, values.batch_size or config.training.batch_size)
-    query = replace(query, run=Run(batch_size, rows, query.run.epochs))
+    query = replace(query, run=RunSize(batch_size, rows, query.run.epochs))
     return plan_machines(model, query, example=example)
 
 

@@ -44,7 +44,7 @@ def _rnn(width: int) -> keras.Model:
 def _own_step(width: int) -> keras.Model:
     numbers = keras.Input((_FEATURES,), name="numbers")
     hidden = layers.Dense(width, "tanh")(layers.Dense(width, "tanh")(numbers))
-    kind = JaxStep if keras.backend.backend() == "jax" else TensorFlowStep
+    kind = OwnJaxStep if keras.backend.backend() == "jax" else OwnTensorFlowStep
     return kind(numbers, layers.Dense(1)(hidden))
 
 
@@ -53,7 +53,7 @@ def _spread_loss(y: Any, predicted: Any) -> Any:
     return ops.mean(ops.square(y - predicted)) + ops.square(ops.var(y) - ops.var(predicted)) / 10
 
 
-class TensorFlowStep(keras.Model):
+class OwnTensorFlowStep(keras.Model):
     def train_step(self, data: Any) -> Any:
         import tensorflow as tf
 
@@ -65,7 +65,7 @@ class TensorFlowStep(keras.Model):
         return {"loss": self.metrics[0].result()}
 
 
-class JaxStep(keras.Model):
+class OwnJaxStep(keras.Model):
     def train_step(self, state: Any, data: Any) -> Any:
         import jax
 

@@ -132,7 +132,7 @@ class ReadByChief(RankSource):
         return [([array[start:stop] for array in inputs], shapes, rest) for start, stop in spans]
 
 
-class Sharded(RankSource):
+class ShardedSource(RankSource):
     """Each rank brings its own rows. Targets and weights are shared; inputs stay where they are."""
 
     def __init__(self, own: Source | None, team: Team, prefix: str) -> None:

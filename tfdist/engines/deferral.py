@@ -9,8 +9,9 @@ import keras
 from tfdist.hardware.description import Hardware
 from tfdist.model.footprint import variable_bytes
 from tfdist.model.internals import all_layers
-from tfdist.model.lazy import is_lazy, lazy
+from tfdist.model.lazy import lazy
 from tfdist.model.state import state_of
+from tfdist.model.unallocated import is_lazy
 from tfdist.planning.plan import POOLED, Topology
 
 # A weight, its gradient, and up to six slots: AMSGrad with EMA and accumulation has five.

@@ -14,8 +14,9 @@ from tfdist.data.batch import Batch
 from tfdist.engines import reuse
 from tfdist.model.calls import Mode, has_own_step
 from tfdist.model.forward import PureModel, new_spare_seed
-from tfdist.model.lazy import is_lazy, lazy
+from tfdist.model.lazy import lazy
 from tfdist.model.refusal import model_errors
+from tfdist.model.unallocated import is_lazy
 from tfdist.planning.dataflow import Profile, profile
 from tfdist.planning.reasons import Reason, Why
 

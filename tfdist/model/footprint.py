@@ -13,7 +13,8 @@ import numpy as np
 from tfdist.data.batch import Batch
 from tfdist.model.calls import Mode
 from tfdist.model.internals import all_layers, all_optimizers, slots_of
-from tfdist.planning.memory import Array, Footprint
+from tfdist.planning.layouts import Array
+from tfdist.planning.memory import Footprint
 
 # Several float32 tensors come and go for each one that the shapes show.
 _ROUGH_BYTES_A_VALUE = 48

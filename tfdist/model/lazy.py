@@ -15,6 +15,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfdist.model.unallocated import Unallocated, is_lazy
+
 # Smaller ones, such as seeds, counters and metrics, cost less than the bookkeeping would.
 _LEAST_VALUES = 1024
 _Plain = keras.Variable
@@ -33,20 +35,8 @@ def lazy() -> Iterator[None]:
         _deferring.on, _Plain._initialize_with_initializer = outer
 
 
-def is_lazy(variable: Any) -> bool:
-    return isinstance(variable, LazyVariable)
-
-
 def lies_in_parts(variable: Any) -> bool:
     return is_lazy(variable) and isinstance(variable.stored, Parts)
-
-
-def fill(variable: keras.Variable, value: Any) -> None:
-    """Make this backend value, as it is and where it lies, that of a lazy or a plain variable."""
-    if is_lazy(variable):
-        variable.__class__ = _Plain
-        del variable.initializer, variable.stored, variable.stand_in
-    variable._value = value
 
 
 def stow(variable: keras.Variable, stored: Any) -> None:
@@ -70,33 +60,11 @@ class Parts:
         return self.slot.trim(np.asarray(self.array))[index]
 
 
-class LazyVariable(_Plain):  # type: ignore[misc, valid-type]
+class LazyVariable(Unallocated):
     """An engine gives it memory where that belongs. Any other use does so on the default device.
 
     Only `numpy` and `assign` leave it lazy, so weights can be saved and loaded one at a time.
     """
-
-    initializer: Any
-    # Takes the initializer's place: an array on the host, or one in a file that can be sliced.
-    stored: Any
-    # On TensorFlow, a variable with no memory, for graphs to read and optimizers to know it by.
-    stand_in: Any
-
-    @property
-    def repeatable(self) -> bool:
-        """Whether the initializer gives the same values each time, and can be compiled."""
-        seed = getattr(self.initializer, "seed", None)
-        plain = type(self.initializer).__module__.startswith("keras.")
-        return plain and not isinstance(seed, keras.random.SeedGenerator)
-
-    def compute(self) -> Any:
-        """The value, which it does not keep on any device."""
-        if self.stored is not None:
-            return np.asarray(self.stored[...]).astype(self._dtype, copy=False)
-        value = self.initializer(self._shape, dtype=self._dtype)
-        if not self.repeatable:
-            self.stored = np.asarray(value)
-        return value
 
     def numpy(self) -> np.ndarray:
         return np.array(self.compute())

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tfdist.model.lazy import LazyVariable, fill
+from tfdist.model.unallocated import Unallocated, fill
 
 
-def stand_in(variable: LazyVariable) -> None:
+def stand_in(variable: Unallocated) -> None:
     return None
 
 
@@ -18,13 +18,13 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def peek(variable: LazyVariable) -> Any:
+def peek(variable: Unallocated) -> Any:
     """A trace under `lazy` is only ever read, so any values will do."""
     if is_traced(jnp.zeros(())):
         return jnp.zeros(variable.shape, variable._dtype)
     return jnp.asarray(variable.compute())
 
 
-def allocate(variable: LazyVariable) -> None:
+def allocate(variable: Unallocated) -> None:
     with jax.ensure_compile_time_eval():
         fill(variable, jnp.asarray(variable.compute(), variable._dtype))

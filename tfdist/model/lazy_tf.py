@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable, UninitializedVariable
 
 from tfdist.errors import InputError
-from tfdist.model.lazy import LazyVariable, fill, is_lazy
+from tfdist.model.unallocated import Unallocated, fill, is_lazy
 
 
 class _StandIn(UninitializedVariable):
@@ -23,7 +23,7 @@ class _StandIn(UninitializedVariable):
         return super()._read_variable_op(*arguments, **keywords)
 
 
-def stand_in(variable: LazyVariable) -> Any:
+def stand_in(variable: Unallocated) -> Any:
     if tf.distribute.has_strategy():
         raise InputError(
             "`tfdist.lazy()` is inside a strategy's scope, which would copy the whole model to "
@@ -59,7 +59,7 @@ def is_traced(value: Any) -> bool:
     return tf.is_symbolic_tensor(value)
 
 
-def peek(variable: LazyVariable) -> Any:
+def peek(variable: Unallocated) -> Any:
     return variable.stand_in
 
 

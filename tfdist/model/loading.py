@@ -16,8 +16,9 @@ import numpy as np
 
 from tfdist.errors import InputError
 from tfdist.model import internals
-from tfdist.model.lazy import is_lazy, lazy
+from tfdist.model.lazy import lazy
 from tfdist.model.state import state_of
+from tfdist.model.unallocated import is_lazy
 
 _SUFFIXES = (".weights.h5", ".weights.json", ".keras", ".h5", ".hdf5")
 

@@ -12,7 +12,7 @@ import keras
 
 from tfdist.model.calls import Mode
 from tfdist.model.internals import all_optimizers
-from tfdist.model.lazy import is_lazy
+from tfdist.model.unallocated import is_lazy
 
 
 class UnbuiltOptimizers:

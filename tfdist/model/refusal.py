@@ -14,6 +14,7 @@ DATA_ERRORS = (ValueError, TypeError, LookupError)
 
 def model_errors(*more: type[Exception]) -> tuple[type[Exception], ...]:
     """What a model raises when it is called in a way that it was not written for, and `more`."""
+    errors: tuple[type[Exception], ...]
     errors = (*DATA_ERRORS, AssertionError, AttributeError, NotImplementedError, *more)
     if keras.backend.backend() != "tensorflow":
         return errors

@@ -30,12 +30,12 @@ def decide(hardware: Hardware, facts: Facts, request: Request) -> Plan:
         reason = Why.XLA_SPLITS_MORE(facts.split.share)
         topology = instead(topology, hardware, "mesh", reason)
     topology = _narrowed(hardware, facts, request, topology)
-    micro_batch_size, piece_reason = _micro_batch(facts, request, topology, sizing)
+    micro_batch_size, micro_batch_reason = _micro_batch(facts, request, topology, sizing)
     xla, xla_reason = choose_xla(hardware, facts, request, topology, bool(micro_batch_size))
 
     is_split = (topology.replicas > 1 and not topology.on_mesh) or micro_batch_size
     analysis = facts.split if is_split and topology.backend == "tensorflow" else None
-    reasons = [*_whole_batch_reasons(facts, topology), piece_reason]
+    reasons = [*_whole_batch_reasons(facts, topology), micro_batch_reason]
     if analysis and analysis.unproven:
         reasons.append(Why.RUNS_WHOLE(analysis.share, Listing(analysis.unproven)))
     if hardware.mesh_obstacle in ("no JAX", "no CUDA") and _suits_mesh(facts, request, first):

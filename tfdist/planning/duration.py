@@ -34,26 +34,28 @@ def step_work(layout: Layout, batch_size: int, micro_batch_size: int | None) -> 
     topology, profile = layout.topology, layout.footprint.profile
     assert profile is not None
     own = layout.own_rows(batch_size)
-    pieces = -(-own // layout.rows_at_once(batch_size, micro_batch_size))
+    micro_batches = -(-own // layout.rows_at_once(batch_size, micro_batch_size))
     # On TensorFlow, a step whose only exchange is its last needs just one pass.
-    recomputes = pieces > 1 and not (layout.split and layout.split.exchanges < 2)
+    recomputes = micro_batches > 1 and not (layout.split and layout.split.exchanges < 2)
     factor = _RECOMPUTING if recomputes else 1
     if topology.strategy == "pipeline":  # a stage does its part, and waits for the others
-        factor *= (pieces + topology.replicas - 1) / pieces / topology.replicas
+        factor *= (micro_batches + topology.replicas - 1) / micro_batches / topology.replicas
     # What is not proven to split runs on the whole batch, on each replica.
     proven = layout.split.share if layout.split else 1
     rows = proven * own + (1 - proven) * batch_size
 
     def amount(growth: Growth) -> float:
-        return factor * (growth.fixed * pieces + (growth.per_row + growth.per_pair * rows) * rows)
+        return factor * (
+            growth.fixed * micro_batches + (growth.per_row + growth.per_pair * rows) * rows
+        )
 
     memory = layout.memory(batch_size, micro_batch_size)
     update = 2 * (memory.weights + memory.optimizer) + memory.gradients
     return Work(
         flops=amount(profile.flops),
         traffic=amount(profile.traffic) + update,
-        exchanged=_exchanged(layout, batch_size, pieces),
-        launches=factor * pieces * profile.kernels + len(layout.footprint.weights),
+        exchanged=_exchanged(layout, batch_size, micro_batches),
+        launches=factor * micro_batches * profile.kernels + len(layout.footprint.weights),
     )
 
 
@@ -79,7 +81,7 @@ def start_seconds(layout: Layout) -> Range:
     return _COMPILE_SECONDS.times(footprint.profile.written_kernels + len(footprint.weights))
 
 
-def _exchanged(layout: Layout, batch_size: int, pieces: int) -> float:
+def _exchanged(layout: Layout, batch_size: int, micro_batches: int) -> float:
     footprint, topology = layout.footprint, layout.topology
     weights = sum(weight.bytes for weight in footprint.weights)
     gradients = sum(weight.bytes for weight in footprint.weights if weight.trains)
@@ -87,6 +89,6 @@ def _exchanged(layout: Layout, batch_size: int, pieces: int) -> float:
     if topology.strategy == "pipeline":
         return 2 * layout.handed_on * batch_size
     if topology.strategy == "sharded":  # gathered for each pass
-        return others * pieces * (2 * weights + gradients)
+        return others * micro_batches * (2 * weights + gradients)
     # A ring passes all but a device's own part of each value twice.
     return 2 * others * (layout.split.sent_bytes if layout.split else gradients)

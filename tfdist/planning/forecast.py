@@ -21,7 +21,7 @@ _WORTH_A_HINT = 1.5
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSize:
     batch_size: int
     rows: int
     epochs: int
@@ -40,7 +40,7 @@ def forecast_memory(
     hardware: Hardware,
     facts: Facts,
     plan: Plan,
-    run: Run,
+    run: RunSize,
     others: Iterable[Machine],
     compiled_peak: int | None = None,
 ) -> Forecast:
@@ -71,7 +71,7 @@ def forecast_memory(
 
 
 def with_estimate(
-    forecast: Forecast, facts: Facts, plan: Plan, run: Run, device: Device
+    forecast: Forecast, facts: Facts, plan: Plan, run: RunSize, device: Device
 ) -> Forecast:
     """Add the time that the plan takes on devices of which only the peak figures are known."""
     layout, dtype = layout_of(plan, facts), facts.footprint.compute_dtype
@@ -87,7 +87,7 @@ def with_estimate(
     return with_time(with_notes(forecast, *notes), run, start_seconds(layout), step)
 
 
-def with_time(forecast: Forecast, run: Run, start: Range, step: Range) -> Forecast:
+def with_time(forecast: Forecast, run: RunSize, start: Range, step: Range) -> Forecast:
     seconds = Range(start.low + run.steps * step.low, start.high + run.steps * step.high)
     return replace(forecast, step_seconds=step, seconds=seconds)
 

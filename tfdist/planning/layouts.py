@@ -5,11 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from tfdist.planning.dataflow import Use
-    from tfdist.planning.memory import Array
+from tfdist.planning.dataflow import Use
 
 # A stage may hold this much more than the most even cut's fullest, if that evens out the work.
 _MEMORY_SLACK = 1.05
@@ -17,6 +15,14 @@ _WORTH_PADDING_VALUES = 4096
 # Itself, its gradient, and Adam's two moments.
 _COPIES_OF_A_TRAINED_WEIGHT = 4
 _TILE_ROWS, _TILE_COLUMNS = 8, 128
+
+
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    bytes: int
+    trains: bool = False
+    # For a variable of the optimizer, the position of its weight.
+    follows: int | None = None
 
 
 def shard_axis(shape: Sequence[int], count: int) -> int | None:

@@ -6,26 +6,17 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tfdist.hardware.description import is_cpu, kind_of
 from tfdist.planning.dataflow import Profile
-from tfdist.planning.layouts import shard_shape, stages
+from tfdist.planning.layouts import Array, shard_shape, stages
 from tfdist.planning.plan import Memory, Topology
 from tfdist.planning.splitting import SplitFacts
 
 # Cutting a large model takes a second, and each remedy that is tried asks again.
 _cut_into_stages = functools.lru_cache(maxsize=32)(stages)
 # With so many micro-batches a stage, a pipeline's devices wait for less than a fifth of the time.
-_PIECES_A_STAGE = 4
-
-
-class Array(NamedTuple):
-    shape: tuple[int, ...]
-    bytes: int
-    trains: bool = False
-    # For a variable of the optimizer, the position of its weight.
-    follows: int | None = None
+_MICRO_BATCHES_A_STAGE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +46,7 @@ class _Share:
     weights: int = 0
     gradients: int = 0
     optimizer: int = 0
-    # With micro-batches, the sum of the pieces' gradients.
+    # With micro-batches, the sum of the micro-batches' gradients.
     summed: int = 0
     fixed: float = 0
     per_row: float = 0
@@ -96,39 +87,42 @@ class Layout:
 
     def memory(self, batch_size: int, micro_batch_size: int | None = None) -> Memory:
         """What the fullest device holds."""
-        piece, own = self.rows_at_once(batch_size, micro_batch_size), self.own_rows(batch_size)
-        in_pieces = piece < own
-        scoring = self.footprint.row_bytes * own + self._scoring_bytes(batch_size, piece)
+        rows_at_once, own = (
+            self.rows_at_once(batch_size, micro_batch_size),
+            self.own_rows(batch_size),
+        )
+        in_micro_batches = rows_at_once < own
+        scoring = self.footprint.row_bytes * own + self._scoring_bytes(batch_size, rows_at_once)
         # What is not proven to split runs on the whole batch, and its activations with it.
         proven = self.split.share if self.split else 1
         under_way = self.topology.replicas if self.topology.strategy == "pipeline" else 1
-        rows = proven * min(under_way * piece, own) + (1 - proven) * batch_size
+        rows = proven * min(under_way * rows_at_once, own) + (1 - proven) * batch_size
 
         def memory(share: _Share) -> Memory:
             activations = share.fixed + (share.per_row + share.received) * rows
             return Memory(
                 weights=share.weights,
-                gradients=share.gradients + share.summed * in_pieces,
+                gradients=share.gradients + share.summed * in_micro_batches,
                 optimizer=share.optimizer,
                 activations=math.ceil(activations + scoring * share.scores),
             )
 
         return max(map(memory, self._shares), key=sum)
 
-    def _scoring_bytes(self, batch_size: int, piece: int) -> float:
+    def _scoring_bytes(self, batch_size: int, rows_at_once: int) -> float:
         """The values that are held for more rows than a device works on, and pairs of rows."""
         footprint, profile = self.footprint, self.footprint.profile
         if profile is None:
             return 0
         copies = 1 + any(weight.trains for weight in footprint.weights)  # and their gradients
         if self.split:  # a window's rows are paired with all that were gathered
-            gathered = self.split.gathered_row_bytes * batch_size * (piece < batch_size)
-            return copies * gathered + profile.activations.per_pair * piece * batch_size
+            gathered = self.split.gathered_row_bytes * batch_size * (rows_at_once < batch_size)
+            return copies * gathered + profile.activations.per_pair * rows_at_once * batch_size
         scored = self.own_rows(batch_size)
-        if piece == scored:
+        if rows_at_once == scored:
             return profile.activations.per_pair * scored * batch_size
         gathered = 0 if footprint.scores_by_row else profile.output_bytes
-        pairs = piece**2 if footprint.scores_by_row else scored * batch_size
+        pairs = rows_at_once**2 if footprint.scores_by_row else scored * batch_size
         return copies * gathered * scored + profile.activations.per_pair * pairs
 
 
@@ -136,7 +130,7 @@ def usual_micro_batch(topology: Topology, rows: int) -> int | None:
     """The micro-batch size that a strategy uses though memory is ample. Only a pipeline has one."""
     if topology.strategy != "pipeline":
         return None
-    return -(-rows // (_PIECES_A_STAGE * topology.replicas))
+    return -(-rows // (_MICRO_BATCHES_A_STAGE * topology.replicas))
 
 
 def _lay_out(footprint: Footprint, topology: Topology) -> list[_Share]:

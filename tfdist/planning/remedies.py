@@ -10,7 +10,8 @@ from tfdist.hardware.catalogue import Machine
 from tfdist.hardware.description import Hardware, kind_of
 from tfdist.hardware.memory import OVERRIDE, show_bytes
 from tfdist.planning.dataflow import Growth
-from tfdist.planning.memory import Array, Footprint
+from tfdist.planning.layouts import Array
+from tfdist.planning.memory import Footprint
 from tfdist.planning.plan import Topology
 from tfdist.planning.sizing import Sizing, size
 from tfdist.planning.strategy import choose_strategy
@@ -18,7 +19,7 @@ from tfdist.planning.strategy import choose_strategy
 _COUNTS = [2**power for power in range(1, 11)]
 _LIGHTER = "an optimizer with little state, such as Adafactor, or SGD without momentum"
 _LOWER = 'weights in half precision, by `keras.config.set_dtype_policy("bfloat16")`'
-_IN_PIECES = (
+_IN_MICRO_BATCHES = (
     "a micro_batch_size, if BatchNormalization may take its statistics from each micro-batch, "
     "which gives another model"
 )
@@ -88,13 +89,13 @@ def micro_batch_too_large(asked: int, memory: int, sizing: Sizing, room: int) ->
 
 
 def _way(sizing: Sizing) -> str:
-    pieces = " and one row at a time" if sizing.micro_batch_size else ""
-    return f'with strategy "{sizing.topology.strategy}"{pieces}'
+    by_row = " and one row at a time" if sizing.micro_batch_size else ""
+    return f'with strategy "{sizing.topology.strategy}"{by_row}'
 
 
 def _changes(footprint: Footprint, batch_size: int) -> Iterator[_Change]:
     if footprint.whole_batches:
-        yield _IN_PIECES, replace(footprint, whole_batches=False), batch_size
+        yield _IN_MICRO_BATCHES, replace(footprint, whole_batches=False), batch_size
     if batch_size > 1:
         yield "a smaller batch_size", footprint, 1
     yield _LIGHTER, replace(footprint, optimizer=()), batch_size

@@ -39,7 +39,7 @@ def size(
     """`splits` names the strategies that may split the model, the preferred one first."""
     misses = []
     for candidate in _candidates(topology, hardware, splits):
-        sizing = _in_pieces(Layout(footprint, candidate), batch_size, hardware.device_memory)
+        sizing = _in_micro_batches(Layout(footprint, candidate), batch_size, hardware.device_memory)
         if sizing.fits:
             return sizing
         misses.append(sizing)
@@ -61,19 +61,19 @@ def _candidates(
             yield instead(topology, hardware, strategy, Why.TOO_LARGE_FOR_ONE())
 
 
-def _in_pieces(layout: Layout, batch_size: int, room: int | None) -> Sizing:
+def _in_micro_batches(layout: Layout, batch_size: int, room: int | None) -> Sizing:
     whole = layout.memory(batch_size)
     if room is None or whole.total <= room:
         return Sizing(layout, None, whole, True)
     rows = layout.rows_at_once(batch_size)
-    piece = bisect.bisect_right(
+    rows_at_once = bisect.bisect_right(
         range(1, rows), room, key=lambda n: layout.memory(batch_size, n).total
     )
-    if not piece:
+    if not rows_at_once:
         least = layout.memory(batch_size, 1)
         if whole.total <= least.total:
             return Sizing(layout, None, whole, False)
         return Sizing(layout, 1, least, False)
     own = layout.own_rows(batch_size)
-    piece = -(-own // -(-own // piece))  # as many pieces, of even size
-    return Sizing(layout, piece, layout.memory(batch_size, piece), True)
+    rows_at_once = -(-own // -(-own // rows_at_once))  # as many micro-batches, of even size
+    return Sizing(layout, rows_at_once, layout.memory(batch_size, rows_at_once), True)

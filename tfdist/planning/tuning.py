@@ -12,7 +12,7 @@ BRIEF_STEPS = 50
 
 
 def choose_xla(
-    hardware: Hardware, facts: Facts, request: Request, topology: Topology, in_pieces: bool
+    hardware: Hardware, facts: Facts, request: Request, topology: Topology, in_micro_batches: bool
 ) -> tuple[bool, Reason]:
     traits = facts.traits
     splits_nothing = facts.split is not None and not facts.split.share
@@ -43,7 +43,7 @@ def choose_xla(
         Why.XLA_LOSES_EXTREMES: traits.extremes,
         Why.XLA_SKIPS_CHECKS: traits.checks_data,
         Why.XLA_ROUNDS_OTHERWISE: facts.half_precision,
-        Why.XLA_SLOWS_SPLIT: topology.replicas > 1 or in_pieces,
+        Why.XLA_SLOWS_SPLIT: topology.replicas > 1 or in_micro_batches,
         Why.TOO_FEW_STEPS: brief,
     }
     why = next((why for why, applies in against.items() if applies), Why.XLA_PAYS)

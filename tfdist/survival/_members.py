@@ -21,7 +21,7 @@ FOLDS = 5
 
 
 @dataclass(frozen=True)
-class Rows:
+class MemberRows:
     """`used[i, m]` says whether row i counts for member m."""
 
     x: np.ndarray
@@ -30,10 +30,10 @@ class Rows:
     # Whether the table has a column of entries.
     delayed: bool = False
 
-    def __getitem__(self, rows: np.ndarray) -> Rows:
-        return Rows(self.x[rows], self.outcomes[rows], self.used[rows], self.delayed)
+    def __getitem__(self, rows: np.ndarray) -> MemberRows:
+        return MemberRows(self.x[rows], self.outcomes[rows], self.used[rows], self.delayed)
 
-    def at_most(self, count: int) -> Rows:
+    def at_most(self, count: int) -> MemberRows:
         if len(self.x) <= count:
             return self
         return self[np.random.default_rng(0).permutation(len(self.x))[:count]]
@@ -83,7 +83,7 @@ class Members(keras.Model):
 
 
 class MembersLoss(keras.losses.Loss):
-    """The mean of each member's own `DeepHitLoss`, for the targets of `Rows`."""
+    """The mean of each member's own `DeepHitLoss`, for the targets of `MemberRows`."""
 
     def __init__(self, alpha: float, sigma: float) -> None:
         super().__init__(dtype="float32")
@@ -104,7 +104,7 @@ class MembersLoss(keras.losses.Loss):
 
 
 class MembersConcordance(ValidationConcordance):
-    def __init__(self, rows: Rows, grid: TimeGrid) -> None:
+    def __init__(self, rows: MemberRows, grid: TimeGrid) -> None:
         super().__init__(rows.x, grid=grid, **rows.outcomes.arguments)
         self._rows = rows
 

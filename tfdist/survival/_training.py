@@ -17,7 +17,14 @@ from tfdist.survival._ensemble import DeepHitEnsemble
 from tfdist.survival._fitted import Fitted
 from tfdist.survival._grid import TimeGrid
 from tfdist.survival._loss import DeepHitLoss
-from tfdist.survival._members import FOLDS, Members, MembersConcordance, MembersLoss, Rows, held_out
+from tfdist.survival._members import (
+    FOLDS,
+    MemberRows,
+    Members,
+    MembersConcordance,
+    MembersLoss,
+    held_out,
+)
 from tfdist.survival._outcomes import Outcomes, require_choice
 from tfdist.survival._proportional import fit_hazards
 from tfdist.tables.cohort import Cohort
@@ -99,10 +106,10 @@ def grid_for(settings: Settings, cohort: Cohort) -> TimeGrid:
 
 def _share_out(
     settings: Settings, features: list[Feature], cohort: Cohort, validation: Cohort | None
-) -> tuple[Rows, Rows]:
-    def rows(part: Cohort) -> Rows:
+) -> tuple[MemberRows, MemberRows]:
+    def rows(part: Cohort) -> MemberRows:
         used = np.ones((len(part), settings.members), bool)
-        return Rows(
+        return MemberRows(
             encode(features, part.features), Outcomes.of(part), used, part.entry is not None
         )
 
@@ -134,7 +141,9 @@ def _refuse_shared_subjects(cohort: Cohort, validation: Cohort) -> None:
         )
 
 
-def _build(settings: Settings, seen: Rows, grid: TimeGrid, num_causes: int) -> DeepHitEnsemble:
+def _build(
+    settings: Settings, seen: MemberRows, grid: TimeGrid, num_causes: int
+) -> DeepHitEnsemble:
     names = "members", "shared_units", "head_units", "dropout", "time_basis"
     model = DeepHitEnsemble(
         num_causes,
@@ -158,7 +167,7 @@ def _optimizer(settings: Settings) -> keras.Optimizer:
 
 
 def _fit_each(
-    model: DeepHitEnsemble, grid: TimeGrid, seen: Rows, inputs: slice
+    model: DeepHitEnsemble, grid: TimeGrid, seen: MemberRows, inputs: slice
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     def fit(member: int) -> tuple[np.ndarray, np.ndarray]:
         own = sample[sample.used[:, member]]
@@ -169,13 +178,13 @@ def _fit_each(
     return [fit(0)] * model.members if sample.used.all() else list(map(fit, range(model.members)))
 
 
-def _fit_linear_models(model: DeepHitEnsemble, grid: TimeGrid, seen: Rows) -> None:
+def _fit_linear_models(model: DeepHitEnsemble, grid: TimeGrid, seen: MemberRows) -> None:
     effects, starts = map(np.array, zip(*_fit_each(model, grid, seen, slice(None)), strict=True))
     model.linear_effects.assign(effects[..., None])
     model.linear_start.assign(starts[:, :, None])
 
 
-def _best_linear_share(model: DeepHitEnsemble, grid: TimeGrid, unseen: Rows) -> float:
+def _best_linear_share(model: DeepHitEnsemble, grid: TimeGrid, unseen: MemberRows) -> float:
     """The share under which the unseen rows are likeliest."""
     bins, surprise = unseen.bins(grid), DeepHitLoss(1, reduction=None)
     outputs = [unseen.mean(part(unseen.x)) for part in (model.networks, model.linear_models)]

@@ -15,7 +15,7 @@ from tfdist.cluster.joining import join, joined_hardware
 from tfdist.cluster.team import Team
 from tfdist.data.arrays import ArraySource
 from tfdist.data.batch import PART_NAMES, Batch
-from tfdist.data.rank_sources import Sharded, same_on_all_ranks
+from tfdist.data.rank_sources import ShardedSource, same_on_all_ranks
 from tfdist.data.shares import part_sizes
 from tfdist.data.source import DEFAULT_BATCH_SIZE, NoRows, Reading, Source
 from tfdist.data.sources import open_source, open_split
@@ -136,9 +136,9 @@ class Call:
         model, team = self.model, self.team
         steps = arguments.capped("steps", reading.steps, keras.config.max_steps_per_epoch())
         if self._apart:
-            assert isinstance(source, Sharded)
+            assert isinstance(source, ShardedSource)
             source, team = source.alone(), Team()
-        elif isinstance(source, Sharded):
+        elif isinstance(source, ShardedSource):
             source.on_padding = partial(require_harmless_padding, model)
             # The step is checked on one rank's rows.
             if source.has_rows and (
@@ -182,7 +182,7 @@ class Call:
         """The data and sizes with which Keras's `fit` would call `evaluate`."""
         given, data = self._given, self._given.validation_data
         if data is None:
-            held_out = source.alone() if isinstance(source, Sharded) else source
+            held_out = source.alone() if isinstance(source, ShardedSource) else source
             assert isinstance(held_out, ArraySource)
             data = tuple(held_out.table)
         return dict(zip(PART_NAMES, Batch.unpack(data), strict=True)) | {
@@ -226,6 +226,6 @@ class Call:
 
     def _across_ranks(self, own: Source | None, prefix: str) -> Source:
         if self.sharded:
-            return Sharded(own, self.team, prefix)
+            return ShardedSource(own, self.team, prefix)
         assert own is not None
         return same_on_all_ranks(own, self.team, prefix)

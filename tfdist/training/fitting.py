@@ -16,8 +16,8 @@ from tfdist.model.reading import reading_for
 from tfdist.training import arguments
 from tfdist.training.arguments import Arguments
 from tfdist.training.call import Call
+from tfdist.training.checkpoints.checkpointer import Checkpointer
 from tfdist.training.checkpoints.identity import identify
-from tfdist.training.checkpoints.keeper import Keeper
 from tfdist.training.checkpoints.resuming import open_storage, require_same_run
 from tfdist.training.runner import Runner
 
@@ -26,7 +26,7 @@ from tfdist.training.runner import Runner
 class Fit:
     training: Runner
     validation: Runner | None
-    keeper: Keeper
+    checkpointer: Checkpointer
     initial_epoch: int
     epochs: int
     validation_freq: int | Container[int]
@@ -80,7 +80,7 @@ def prepare_fit(call: Call, given: Arguments) -> Fit:
     return Fit(
         training=training,
         validation=validation,
-        keeper=Keeper(call, (training, validation), storage, identity, deadline),
+        checkpointer=Checkpointer(call, (training, validation), storage, identity, deadline),
         initial_epoch=given.initial_epoch,
         epochs=epochs,
         validation_freq=given.validation_freq,

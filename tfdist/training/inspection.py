@@ -14,7 +14,7 @@ from tfdist.model.batch_norm import batch_norm_layers
 from tfdist.model.calls import Mode
 from tfdist.model.footprint import footprint_of, generous_bytes, main_policy, uses_half_precision
 from tfdist.model.internals import all_layers
-from tfdist.model.pieces import scores_by_row
+from tfdist.model.micro_batches import scores_by_row
 from tfdist.planning.decide import first_topology, needs_profile, needs_split
 from tfdist.planning.facts import Facts, Request, StepTraits
 from tfdist.planning.reasons import Reason

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras.callbacks import CallbackList
 
-from tfdist.data.rank_sources import Sharded
+from tfdist.data.rank_sources import ShardedSource
 from tfdist.data.source import Source
 from tfdist.errors import warn
 from tfdist.hardware.description import is_cpu
@@ -20,16 +20,16 @@ from tfdist.model.internals import restored_epoch
 from tfdist.planning.decide import with_times
 from tfdist.planning.plan import Plan
 from tfdist.planning.spent import advise
-from tfdist.training.breaks import SIGTERM_STATUS, Pause, Paused
 from tfdist.training.call import Call
 from tfdist.training.fitting import Fit
+from tfdist.training.loop_hooks import SIGTERM_STATUS, Pause, Paused
 from tfdist.training.overrides import has_override, routed
 from tfdist.training.progress import Progress
 from tfdist.training.runner import Runner, join_outputs
 
 
 def train(call: Call, fit: Fit) -> keras.callbacks.History:
-    model, keeper = call.model, fit.keeper
+    model, checkpointer = call.model, fit.checkpointer
     events, progress = _start(call, fit.training, fit.epochs)
     history = model.history
     history.plan = fit.training.plan
@@ -37,13 +37,13 @@ def train(call: Call, fit: Fit) -> keras.callbacks.History:
     events.on_train_begin()
     fit.training.follow_model()  # now, so that a checkpoint finds the variables that this makes
     first = call.team.from_chief("beginning", int(restored_epoch(model) or fit.initial_epoch))
-    at = keeper.begin(first)
-    with keeper.catching_sigterm():
+    at = checkpointer.begin(first)
+    with checkpointer.catching_sigterm():
         try:
             going_on = not (at.stage == "begin" and at.stop_training)
             while going_on and at.epoch < fit.epochs:
                 going_on = _train_epoch(call, fit, events, progress)
-            keeper.finish()
+            checkpointer.finish()
         except Paused as paused:
             _pause(call, fit, progress, paused.reason)
     history.plan = fit.training.plan  # a setback may have brought a new one
@@ -68,7 +68,7 @@ def predict(call: Call, runner: Runner, source: Source) -> Any:
     batches = list(runner.results(0, progress))
     progress.finish({})
     events.on_predict_end()
-    rows = slice(0 if isinstance(source, Sharded) and not source.has_rows else None)
+    rows = slice(0 if isinstance(source, ShardedSource) and not source.has_rows else None)
 
     return keras.tree.map_structure(
         lambda output: output[rows] if isinstance(output, np.ndarray) else output,
@@ -78,11 +78,16 @@ def predict(call: Call, runner: Runner, source: Source) -> Any:
 
 def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress) -> bool:
     """Runs an epoch, or the rest of one. Returns whether another may follow."""
-    model, training, validation, keeper = call.model, fit.training, fit.validation, fit.keeper
-    at = keeper.at
+    model, training, validation, checkpointer = (
+        call.model,
+        fit.training,
+        fit.validation,
+        fit.checkpointer,
+    )
+    at = checkpointer.at
     training.reset_metrics()
     events.on_epoch_begin(at.epoch)
-    keeper.epoch_has_begun()
+    checkpointer.epoch_has_begun()
     call.align(training)
     progress.begin(at.epoch, at.steps)
     if at.stage == "training":
@@ -91,17 +96,17 @@ def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress)
         return False
     logs = dict(at.logs or {})
     if validation and not validation.feed.exhausted and _is_due(at.epoch, fit.validation_freq):
-        keeper.validation_begins()
+        checkpointer.validation_begins()
         scores = _validate(call, validation, events)
         logs.update({f"val_{name}": value for name, value in scores.items()})
     progress.finish(logs)  # first, so that what callbacks print starts on a line of its own
     events.on_epoch_end(at.epoch, logs)
-    keeper.epoch_has_ended(logs)
+    checkpointer.epoch_has_ended(logs)
     pause = training.agree()
     last = model.stop_training or at.epoch == fit.epochs
     if pause == Pause.TERMINATED or (pause and not last):
         raise Paused(pause)
-    keeper.save_epoch(last)
+    checkpointer.save_epoch(last)
     return not last
 
 
@@ -138,8 +143,8 @@ def _timed_plan(call: Call, fit: Fit) -> Plan:
 
 
 def _pause(call: Call, fit: Fit, progress: Progress, reason: Pause) -> None:
-    at = fit.keeper.at
-    fit.keeper.save()
+    at = fit.checkpointer.at
+    fit.checkpointer.save()
     call.team.gather("saving", None)  # a rank that exits first would have the launcher kill all
     if at.stage != "begin":
         progress.finish(at.logs or {})

@@ -26,8 +26,8 @@ from tfdist.planning.facts import Request
 from tfdist.planning.layouts import tiled_bytes
 from tfdist.planning.plan import Plan
 from tfdist.planning.step_checks import varying_shapes
-from tfdist.training.breaks import Breaks, Pause, Paused
 from tfdist.training.callbacks import BatchHooks
+from tfdist.training.loop_hooks import LoopHooks, Pause, Paused
 from tfdist.training.progress import Progress
 from tfdist.training.stopwatch import Stopwatch
 from tfdist.training.supervisor import Supervisor
@@ -69,7 +69,7 @@ class Runner:
         self.supervisor = Supervisor(model, engine, workload, hardware, request, stopwatch)
         self._engine, self._execution = engine, model.steps_per_execution if model.compiled else 1
         self.steps = steps or source.batches
-        self.breaks = Breaks()
+        self.loop_hooks = LoopHooks()
         self.feed = Feed(
             source,
             steps,
@@ -78,7 +78,7 @@ class Runner:
             changes=self._hooks.changes,
             prefix=prefix,
             team=team,
-            gives_up=lambda: bool(self.breaks.wants_pause()),
+            gives_up=lambda: bool(self.loop_hooks.wants_pause()),
         )
         self._run_length, self._compilations = 1, 0
         # Without those that had to be compiled first.
@@ -154,7 +154,7 @@ class Runner:
             yield result if predicts else logs
             pause = self.agree()
             stops = self._stopped and not under_way
-            self.breaks.after_run(done, logs, last=stops or bool(pause))
+            self.loop_hooks.after_run(done, logs, last=stops or bool(pause))
             if stops:
                 return
             if pause:
@@ -197,11 +197,11 @@ class Runner:
     def close(self) -> None:
         """A tf.data iterator that outlives the call can hang the interpreter's exit."""
         self.feed.rewind()
-        self.breaks = Breaks()
+        self.loop_hooks = LoopHooks()
 
     def agree(self) -> Pause:
         """A stop or a pause that one rank wants holds for all, and so does the chief's pace."""
-        pause = self.breaks.wants_pause()
+        pause = self.loop_hooks.wants_pause()
         if self._team.size == 1:
             return pause
         own = self._stopped, int(pause), self._run_length
@@ -227,7 +227,7 @@ class Runner:
             raise KeyboardInterrupt
         if self._hooks.every_batch and self._mode == "train":
             self._require_same_rate()
-        steps = min(most or sys.maxsize, self._run_length, self.breaks.steps_allowed())
+        steps = min(most or sys.maxsize, self._run_length, self.loop_hooks.steps_allowed())
         stop, began = min(block.stop, position + steps), time.monotonic()
         if self.step.outdated():
             self.supervisor.renew()

@@ -189,7 +189,7 @@ class Supervisor:
         if plan.micro_batch_size is None:
             if worth_trying:
                 return
-            cannot = "This model cannot work a batch in pieces: lower batch_size."
+            cannot = "This model cannot work a batch in micro-batches: lower batch_size."
             raise self._out_of_memory(rows, cannot)
         warn(
             f"A device has no room for a {facts.mode} step on {rows} rows at once, so it now works "

@@ -405,7 +405,7 @@ def test_proven_terms_and_updates_are_exact_in_micro_batches():
 
 
 @pytest.mark.parametrize("rows", [1, 11])
-def test_a_branch_on_the_size_of_a_later_batch_or_piece_is_refused(rows):
+def test_a_branch_on_the_size_of_a_later_batch_or_micro_batch_is_refused(rows):
     model = mlp(Apply(lambda x: jnp.sin(x) if x.shape[0] == rows else x, name="tried"))
     with pytest.raises(tfdist.TfdistError, match=r'"tried".*micro_batch_size'):
         tfdist.fit(model, *regression(43), strategy="single", micro_batch_size=2, **QUIET)

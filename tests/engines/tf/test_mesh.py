@@ -18,8 +18,8 @@ from tests.support import DEVICES, assert_same_weights, mlp, regression
 from tfdist.engines.mesh.programs import Programs
 from tfdist.engines.tf.bridge import internals, trial
 from tfdist.engines.tf.bridge.rewrites import philox
-from tfdist.model.lazy import is_lazy
 from tfdist.model.lazy_tf import held
+from tfdist.model.unallocated import is_lazy
 
 X, Y = regression(37)
 QUIET = {"batch_size": 8, "verbose": 0, "shuffle": False}

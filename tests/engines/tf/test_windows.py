@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdist.engines.tf.replicas.windows import Position, Window
+from tfdist.engines.tf.replicas.windows import ReplicaPosition, Window
 from tfdist.model.rows.layouts import Rows
 from tfdist.model.rows.sizes import Size
 
@@ -22,7 +22,10 @@ def random_windows(seed):
     whole = tf.reshape(tf.range(1, 1 + np.prod(shape)), shape)
     number = tf.constant if seed % 2 else int  # as when it is known only while the step runs
     windows = [
-        Window(Position(number(replica), replicas, number(rows), number(turn), turns), number(rows))
+        Window(
+            ReplicaPosition(number(replica), replicas, number(rows), number(turn), turns),
+            number(rows),
+        )
         for replica, turn in itertools.product(range(replicas), range(turns))
     ]
     return whole, Rows(axis, Size(rows), outer), windows

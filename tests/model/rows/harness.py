@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfdist.engines.tf.replicas.lowering import Target
 from tfdist.engines.tf.replicas.mirrored import Mirrored
 from tfdist.engines.tf.replicas.program import Arrangement, Program
-from tfdist.engines.tf.replicas.windows import Position
+from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.fusions import fuse
 from tfdist.model.rows.graph import read_graph
 from tfdist.model.rows.inference import merged
@@ -113,7 +113,7 @@ class Traced:
                 turns = tf.minimum(turns, rows)
             replicas = []
             for replica, device in enumerate(devices):
-                at = Position(replica, split.replicas, rows, 0, turns)
+                at = ReplicaPosition(replica, split.replicas, rows, 0, turns)
                 known = {value: fed(*source, replica) for value, source in program.sources.items()}
                 replicas.append((at, device, known))
             return program.build(replicas, Mirrored(devices, copies_variables=False))

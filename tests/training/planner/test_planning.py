@@ -17,7 +17,7 @@ from benchmarks.compiler_figure import compiled_activations
 from tests.support import ON_TENSORFLOW, mlp, quick_mlp, regression, two_output_model
 from tfdist.hardware.catalogue import Device
 from tfdist.hardware.description import Builds
-from tfdist.model.lazy import is_lazy
+from tfdist.model.unallocated import is_lazy
 from tfdist.survival import DeepHit, DeepHitLoss
 from tfdist.training.planner import compiling, planning, timing
 from tfdist.training.planner.query import Query

@@ -15,19 +15,25 @@ from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
 from tfdist.engines.jax.extremes import compares_with_extreme, with_barriers
 from tfdist.engines.jax.kernels import exact_kernels
-from tfdist.engines.jax.piece_loop import PieceLoop
+from tfdist.engines.jax.micro_batch_loop import MicroBatchLoop
 from tfdist.engines.jax.rows import prove_split_rules
 from tfdist.engines.jax.steps import JaxStep, flat_state, pure_step
 from tfdist.engines.jax.survey import Survey, survey_step
 from tfdist.engines.mesh.mesh import Mesh
 from tfdist.engines.mesh.programs import Programs
-from tfdist.engines.mesh.state import Replicated, Sharded, State, is_split, settle_kin
+from tfdist.engines.mesh.state import (
+    ReplicatedState,
+    ShardedState,
+    State,
+    is_split,
+    move_related_models,
+)
 from tfdist.errors import HardwareError, InputError, act_on, warn
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.calls import has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
 from tfdist.model.forward import PureModel, new_spare_seed
-from tfdist.model.pieces import Pieces, scores_by_row
+from tfdist.model.micro_batches import MicroBatches, scores_by_row
 from tfdist.model.splitting import SplitRules
 from tfdist.planning.facts import StepTraits
 from tfdist.planning.plan import Plan, Topology
@@ -50,8 +56,8 @@ class _Holders(NamedTuple):
     """A mesh, and the two ways to hold a model's state on it. A call's steps share them."""
 
     mesh: Mesh
-    replicated: Replicated
-    sharded: Sharded
+    replicated: ReplicatedState
+    sharded: ShardedState
 
 
 class JaxEngine:
@@ -100,8 +106,8 @@ class JaxEngine:
         model, mode, survey = self._model, workload.mode, self._survey(workload)
         holders, splits = self._holders_for(plan), plan.strategy == "sharded" and plan.xla
         state = holders.sharded if splits else holders.replicated
-        settle_kin(model, splitting=splits)
-        state.settle(model)
+        move_related_models(model, splitting=splits)
+        state.lay_out(model)
         programs = self._programs(workload, plan, state) if plan.xla else None
         # Inside an XLA loop, a CPU's convolutions are many times slower.
         slow_in_loop = survey.has_convolutions and is_cpu(plan.devices[0])
@@ -142,8 +148,8 @@ class JaxEngine:
         devices = topology.devices[:1] if self._eager else topology.devices
         if devices not in self._holders:
             mesh = Mesh.of(devices, topology.ranks > 1 and not self._eager)
-            sharded = Sharded(mesh, Replicated(mesh))
-            self._holders[devices] = _Holders(mesh, Replicated(mesh), sharded)
+            sharded = ShardedState(mesh, ReplicatedState(mesh))
+            self._holders[devices] = _Holders(mesh, ReplicatedState(mesh), sharded)
         return self._holders[devices]
 
     @contextmanager
@@ -186,8 +192,10 @@ class JaxEngine:
             mesh, loop = self._holders_for(plan).mesh, None
             if rows:
                 scored = mode != "predict" and scores_by_row(model)
-                pieces = Pieces(rows, self._split_rules(workload), mode == "train", scored)
-                loop = PieceLoop(pieces, mesh, new_spare_seed())
+                micro_batches = MicroBatches(
+                    rows, self._split_rules(workload), mode == "train", scored
+                )
+                loop = MicroBatchLoop(micro_batches, mesh, new_spare_seed())
             slots = state.slots(flat_state(model, mode))
             extremes = compares_with_extreme if mode == "train" else lambda _: False
             step = pure_step(model, mode, loop, mesh.size > 1)

@@ -1,7 +1,7 @@
-"""Gradients of weights that are read in float16, rounded once however many pieces add to them.
+"""Gradients of weights that are read in float16, rounded once for all micro-batches.
 
 One pass adds up its rows in float32 and rounds the sum, which may overflow and lower the loss
-scale. Pieces would each round their own part, and their sum would never overflow.
+scale. Micro-batches would each round their own part, and their sum would never overflow.
 """
 
 from __future__ import annotations

@@ -41,7 +41,7 @@ _PRODUCTS = {"mul", "div", "dot_general", "conv_general_dilated"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flow:
+class RowDependence:
     """How a value depends on a batch of n rows. It is n ** `power` times one of three things.
 
     If its shape has a row axis: an array in which each entry depends on its own row alone. If it is
@@ -84,7 +84,9 @@ class RowFlow:
     def __init__(self, sizes: Sequence[int], owner_of: Callable[[Any], str | None]) -> None:
         self._sizes, self._owner_of = sizes, owner_of
 
-    def follow(self, traces: Sequence[Any], inputs: Sequence[Flow], at: Unproven) -> list[Flow]:
+    def follow(
+        self, traces: Sequence[Any], inputs: Sequence[RowDependence], at: Unproven
+    ) -> list[RowDependence]:
         """Return the flows of a jaxpr's outputs, given its inputs'. `at` is the op that runs it.
 
         Raises NotProven if the traces differ in more than their sizes.
@@ -98,7 +100,7 @@ class RowFlow:
         # Each variable's twins in the other traces, which must be wired as the first one is.
         twins = {v[0]: v for v in zip(*([*j.constvars, *j.invars] for j in jaxprs), strict=True)}
 
-        def read(atoms: tuple[Any, ...], op: Unproven) -> Flow:
+        def read(atoms: tuple[Any, ...], op: Unproven) -> RowDependence:
             if all(isinstance(atom, Literal) for atom in atoms):
                 return self._constant([np.asarray(a.val, a.aval.dtype) for a in atoms], op)
             if isinstance(atoms[0], Literal) or twins.get(atoms[0]) != atoms:
@@ -117,27 +119,33 @@ class RowFlow:
                 twins[result[0]], flows[result[0]] = result, flow
         return [read(atoms, at) for atoms in zip(*(j.outvars for j in jaxprs), strict=True)]
 
-    def _constant(self, values: Sequence[Any], op: Unproven) -> Flow:
+    def _constant(self, values: Sequence[Any], op: Unproven) -> RowDependence:
         first, sizes = values[0], self._sizes
         if all(value is first for value in values) and math.prod(first.shape) > _FOLDED_ELEMENTS:
-            return Flow()
+            return RowDependence()
         if jax.dtypes.issubdtype(first.dtype, jax.dtypes.prng_key):
             values = list(map(jax.random.key_data, values))
             return replace(self._constant(values, op), values=None, zero=False)
         if any(isinstance(value, jax.core.Tracer) for value in values):
-            return Flow() if all(value is first for value in values) else Flow(unproven=op)
+            return (
+                RowDependence()
+                if all(value is first for value in values)
+                else RowDependence(unproven=op)
+            )
         values = list(map(np.asarray, values))
         if len({value.shape for value in values}) > 1:
-            return Flow(unproven=op)
+            return RowDependence(unproven=op)
         if len({value.tobytes() for value in values}) == 1:
-            return Flow(zero=not values[0].any(), values=values)
+            return RowDependence(zero=not values[0].any(), values=values)
         for power in (1, -1):
             units = [v.astype("float64") / n**power for v, n in zip(values, sizes, strict=True)]
             if np.allclose(units, units[0], rtol=3e-7, atol=0):  # float32's rounding
-                return Flow(power=power, cause=op, values=values)
-        return Flow(unproven=op, values=values)
+                return RowDependence(power=power, cause=op, values=values)
+        return RowDependence(unproven=op, values=values)
 
-    def _apply(self, equations: Sequence[Any], given: list[Flow], op: Unproven) -> list[Flow]:
+    def _apply(
+        self, equations: Sequence[Any], given: list[RowDependence], op: Unproven
+    ) -> list[RowDependence]:
         first = equations[0]
         if op.op in _CALLS:
             key = "jaxpr" if "jaxpr" in first.params else "call_jaxpr"
@@ -147,25 +155,32 @@ class RowFlow:
         if op.op in ("scan", "while"):
             return self._loop(equations, given, op)
         if first.effects or not _same_parameters(equations, first.params.keys() - _SHAPES):
-            flow = Flow(unproven=op)
+            flow = RowDependence(unproven=op)
         elif _is_foldable(equations, given):
             flow = self._constant([_fold(e, given, i) for i, e in enumerate(equations)], op)
         elif unproven := next((each.unproven for each in given if each.unproven), None):
-            flow = Flow(unproven=unproven)
+            flow = RowDependence(unproven=unproven)
         else:
             flow = self._primitive(equations, given, op)
         return [flow] * len(first.outvars)
 
-    def _cond(self, equations: Sequence[Any], given: list[Flow], op: Unproven) -> list[Flow]:
+    def _cond(
+        self, equations: Sequence[Any], given: list[RowDependence], op: Unproven
+    ) -> list[RowDependence]:
         if not given[0].plain:
-            return [Flow(unproven=given[0].unproven or op)] * len(equations[0].outvars)
+            return [RowDependence(unproven=given[0].unproven or op)] * len(equations[0].outvars)
         branches = zip(*(equation.params["branches"] for equation in equations), strict=True)
         results = [self.follow(branch, given[1:], op) for branch in branches]
         return [_join(each, op) for each in zip(*results, strict=True)]
 
-    def _loop(self, equations: Sequence[Any], given: list[Flow], op: Unproven) -> list[Flow]:
+    def _loop(
+        self, equations: Sequence[Any], given: list[RowDependence], op: Unproven
+    ) -> list[RowDependence]:
         """Widens the carry's flows until they hold for any number of turns."""
-        parameters, failed = equations[0].params, [Flow(unproven=op)] * len(equations[0].outvars)
+        parameters, failed = (
+            equations[0].params,
+            [RowDependence(unproven=op)] * len(equations[0].outvars),
+        )
         if op.op == "scan":
             if not _same_parameters(equations, ("length", "reverse", "num_consts", "num_carry")):
                 return failed
@@ -190,7 +205,9 @@ class RowFlow:
                 return failed
         return [*carry, *(_join([flow], op) for flow in results[len(carry) :])]
 
-    def _primitive(self, equations: Sequence[Any], given: list[Flow], op: Unproven) -> Flow:
+    def _primitive(
+        self, equations: Sequence[Any], given: list[RowDependence], op: Unproven
+    ) -> RowDependence:
         operands = [self._row_axes(v) for v in zip(*(e.invars for e in equations), strict=True)]
         results = [self._row_axes(v) for v in zip(*(e.outvars for e in equations), strict=True)]
         targets = self._targets(equations, operands)
@@ -206,7 +223,7 @@ class RowFlow:
         pools = any(flow.pooled for flow in given)
         if not apart or any(len(axes) > 1 for axes in results) or (pools and (has_rows or summed)):
             # A mean that is spread back over the rows is blamed on the op that took it.
-            return Flow(unproven=next((flow.cause for flow in given if flow.pooled), op))
+            return RowDependence(unproven=next((flow.cause for flow in given if flow.pooled), op))
         flow = _arithmetic(equations[0], given, summed, op)
         return replace(flow, seeded=any(each.seeded for each in given))
 
@@ -239,15 +256,17 @@ class RowFlow:
         return axes
 
 
-def _arithmetic(equation: Any, given: list[Flow], summed: bool, op: Unproven) -> Flow:
+def _arithmetic(
+    equation: Any, given: list[RowDependence], summed: bool, op: Unproven
+) -> RowDependence:
     """A sum or a multiple of the batch size may pass only through what is linear in it."""
     name = op.op
     dtype: Any = equation.outvars[0].aval.dtype if equation.outvars else None
     if kept := _variable_kept(equation, given):
         return kept
-    failed = Flow(unproven=next((f.cause for f in given if f.power and not f.pooled), op))
+    failed = RowDependence(unproven=next((f.cause for f in given if f.power and not f.pooled), op))
     if any(flow.variable is not None and flow.power for flow in given):
-        return Flow(unproven=op)
+        return RowDependence(unproven=op)
     given = [replace(flow, variable=None, values=None) for flow in given]
     rounds = name in ("div", "convert_element_type") and not jnp.issubdtype(dtype, jnp.inexact)
     if name in _PRODUCTS and not rounds:
@@ -255,27 +274,31 @@ def _arithmetic(equation: Any, given: list[Flow], summed: bool, op: Unproven) ->
         if right.pooled and (left.pooled or name == "div"):
             return failed
         if left.zero or (right.zero and name != "div"):
-            return Flow(zero=True)
+            return RowDependence(zero=True)
         power = left.power + (-right.power if name == "div" else right.power)
         cause = op if right.power or not left.cause else left.cause
         return _over_rows(
-            Flow(power=power, pooled=left.pooled or right.pooled, cause=cause), summed, op
+            RowDependence(power=power, pooled=left.pooled or right.pooled, cause=cause), summed, op
         )
     positions = range(len(given))[_LINEAR[name] if name in _LINEAR and not rounds else slice(0)]
     if not all(flow.plain for position, flow in enumerate(given) if position not in positions):
         return failed
     if not positions:
-        return Flow()
+        return RowDependence()
     # What a primitive sums over the rows is its last operand.
     *terms, last = [given[position] for position in positions]
     return _join([*terms, _over_rows(last, summed, op)], op)
 
 
-def _over_rows(flow: Flow, summed: bool, op: Unproven) -> Flow:
-    return Flow(power=flow.power + 1, pooled=True, cause=op) if summed and not flow.zero else flow
+def _over_rows(flow: RowDependence, summed: bool, op: Unproven) -> RowDependence:
+    return (
+        RowDependence(power=flow.power + 1, pooled=True, cause=op)
+        if summed and not flow.zero
+        else flow
+    )
 
 
-def _variable_kept(equation: Any, given: list[Flow]) -> Flow | None:
+def _variable_kept(equation: Any, given: list[RowDependence]) -> RowDependence | None:
     """The flow of a variable that is handed on or has a sum added, as a counter has."""
     name = equation.primitive.name
     is_cast = name == "convert_element_type"
@@ -290,20 +313,20 @@ def _variable_kept(equation: Any, given: list[Flow]) -> Flow | None:
     return None
 
 
-def _join(flows: Sequence[Flow], op: Unproven) -> Flow:
+def _join(flows: Sequence[RowDependence], op: Unproven) -> RowDependence:
     """A flow that holds for each of these values, and so for their sum."""
 
-    def join(first: Flow, second: Flow) -> Flow:
+    def join(first: RowDependence, second: RowDependence) -> RowDependence:
         if first.unproven or second.zero:
             return first
         if second.unproven or first.zero:
             return second
         if first.power != second.power:
             scaled = [flow.cause for flow in (first, second) if flow.power and not flow.pooled]
-            return Flow(unproven=scaled[0] if scaled else op)
+            return RowDependence(unproven=scaled[0] if scaled else op)
         if first.power and first.variable != second.variable:
-            return Flow(unproven=op)
-        return Flow(
+            return RowDependence(unproven=op)
+        return RowDependence(
             power=first.power,
             pooled=first.pooled or second.pooled,
             seeded=first.seeded and second.seeded,
@@ -320,7 +343,7 @@ def _same_parameters(equations: Sequence[Any], names: Any) -> bool:
     return all(own is other or repr(own) == repr(other) for own, other in pairs)
 
 
-def _is_foldable(equations: Sequence[Any], given: list[Flow]) -> bool:
+def _is_foldable(equations: Sequence[Any], given: list[RowDependence]) -> bool:
     """Keras computes a mean's divisor from the shape, in several steps."""
     first = equations[0]
     if first.primitive.name not in RULES or first.primitive.multiple_results:
@@ -330,7 +353,7 @@ def _is_foldable(equations: Sequence[Any], given: list[Flow]) -> bool:
     return small and all(flow.values is not None for flow in given)
 
 
-def _fold(equation: Any, given: list[Flow], trace: int) -> Any:
+def _fold(equation: Any, given: list[RowDependence], trace: int) -> Any:
     with jax.ensure_compile_time_eval():
         operands = [flow.values[trace] for flow in given if flow.values]
         return equation.primitive.bind(*operands, **equation.params)

@@ -15,7 +15,7 @@ from jax.extend.core import Literal, jaxpr_as_fun
 
 from tfdist.data.batch import Batch
 from tfdist.engines.jax.equations import all_equations
-from tfdist.engines.jax.row_flow import Flow, NotProven, RowFlow
+from tfdist.engines.jax.row_flow import NotProven, RowDependence, RowFlow
 from tfdist.model.batch_norm import fixed_statistics
 from tfdist.model.calls import overrides
 from tfdist.model.forward import PureModel, is_seed
@@ -142,13 +142,16 @@ class _Proof:
         nesting: Any = jax.tree.structure(traces[0].results)
         branch = Unproven(self._model, "a branch on the batch size")
         self.require(all(nesting == jax.tree.structure(each.results) for each in traces), branch.op)
-        inputs = [Flow(variable=index, seeded=is_seed(v)) for index, v in enumerate(pure.variables)]
-        inputs += [Flow()] * (len(jax.tree.leaves(self._x)) + 1)
+        inputs = [
+            RowDependence(variable=index, seeded=is_seed(v))
+            for index, v in enumerate(pure.variables)
+        ]
+        inputs += [RowDependence()] * (len(jax.tree.leaves(self._x)) + 1)
         reader = RowFlow([trace.rows for trace in traces], self._owner)
         flows = reader.follow([trace.jaxpr for trace in traces], inputs, branch)
         forward, gradients = jax.tree.unflatten(nesting, flows)
 
-        def check(flow: Flow, fits: bool, what: str) -> None:
+        def check(flow: RowDependence, fits: bool, what: str) -> None:
             if flow.unproven or not fits:
                 raise NotProven(flow.unproven or flow.cause or Unproven(self._model, what))
 

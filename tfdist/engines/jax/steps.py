@@ -15,7 +15,7 @@ import numpy as np
 from tfdist.data.batch import Batch, Block
 from tfdist.data.limits import Limit
 from tfdist.engines.jax.kernels import exact_kernels
-from tfdist.engines.jax.piece_loop import PieceLoop
+from tfdist.engines.jax.micro_batch_loop import MicroBatchLoop
 from tfdist.engines.mesh.programs import Programs, PureStep
 from tfdist.engines.mesh.state import State
 from tfdist.engines.mesh.steps import MeshStep
@@ -48,7 +48,9 @@ def stateless_step(
     return [jnp.asarray(new, old.dtype) for new, old in zip(updated, values, strict=True)], result
 
 
-def pure_step(model: keras.Model, mode: Mode, pieces: PieceLoop | None, is_split: bool) -> PureStep:
+def pure_step(
+    model: keras.Model, mode: Mode, micro_batches: MicroBatchLoop | None, is_split: bool
+) -> PureStep:
     """Return the step for `Programs` to compile. It does not keep the model alive."""
     model_ref: Callable[[], keras.Model] = weakref.ref(model)
 
@@ -56,7 +58,7 @@ def pure_step(model: keras.Model, mode: Mode, pieces: PieceLoop | None, is_split
         model = model_ref()
         with (
             exact_kernels(model, is_split),
-            pieces.tracing(model, batch) if pieces else nullcontext(),
+            micro_batches.tracing(model, batch) if micro_batches else nullcontext(),
         ):
             return stateless_step(model, mode, values, batch)
 

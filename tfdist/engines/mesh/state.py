@@ -16,8 +16,9 @@ from jax.experimental.multihost_utils import process_allgather
 from tfdist.engines.mesh.mesh import Mesh, Slot, is_on_our_mesh
 from tfdist.engines.workers import current_worker
 from tfdist.model import internals
-from tfdist.model.lazy import Parts, fill, is_lazy, lies_in_parts, stow
+from tfdist.model.lazy import Parts, lies_in_parts, stow
 from tfdist.model.state import state_of
+from tfdist.model.unallocated import fill, is_lazy
 
 # A smaller weight is created whole and then split, which is quicker than compiling for it.
 _MADE_IN_PARTS_VALUES = 1 << 22
@@ -29,7 +30,7 @@ def is_split(variable: keras.Variable) -> bool:
     return is_on_our_mesh(internals.layout_of(variable)) or lies_in_parts(variable)
 
 
-def settle_kin(model: keras.Model, splitting: bool) -> None:
+def move_related_models(model: keras.Model, splitting: bool) -> None:
     """A model that shares layers with this one must not be left on two sets of devices.
 
     JAX cannot compute with that, so its other variables wait on the host until they are used.
@@ -47,7 +48,7 @@ def settle_kin(model: keras.Model, splitting: bool) -> None:
 class State(Protocol):
     """A way to hold variables on a mesh."""
 
-    def settle(self, model: keras.Model) -> None:
+    def lay_out(self, model: keras.Model) -> None:
         """Lay the model out for a call, whatever an earlier call has left."""
 
     def slots(self, variables: Sequence[Any]) -> list[Slot]: ...
@@ -61,7 +62,7 @@ class State(Protocol):
         """`unchanged` has ids of variables. Across ranks, all must call it."""
 
 
-class Replicated:
+class ReplicatedState:
     """Variables' values on every device of a mesh, for as long as one call lasts.
 
     A variable itself holds only the first device's copy, so the model stays an ordinary one.
@@ -72,7 +73,7 @@ class Replicated:
         # By the id of the value that the variable was left with, which is kept to hold that id.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
-    def settle(self, model: keras.Model) -> None:
+    def lay_out(self, model: keras.Model) -> None:
         """What an earlier call has split waits on the host, since a step may not need it."""
         for variable in filter(is_split, state_of(model, "train").values()):
             _to_host(variable)
@@ -110,7 +111,7 @@ class Replicated:
             self._copies[id(variable.value)] = variable.value, copies
 
 
-class Sharded:
+class ShardedState:
     """Each weight and optimizer slot in even parts, one on each device.
 
     In one process the variable itself holds the split array. Across ranks no process could read
@@ -121,7 +122,7 @@ class Sharded:
         self._mesh, self._unsplit = mesh, unsplit
         self._splittable: set[int] = set()
 
-    def settle(self, model: keras.Model) -> None:
+    def lay_out(self, model: keras.Model) -> None:
         """All at once, because JAX cannot compute with arrays on different sets of devices."""
         self._note_splittable(model)
         state = [] if self._mesh.across_ranks else state_of(model, "train").values()

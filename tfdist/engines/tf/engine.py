@@ -30,7 +30,7 @@ from tfdist.engines.tf.replicas.copies import Copies
 from tfdist.engines.tf.replicas.facts import facts_of
 from tfdist.engines.tf.replicas.launching import Replicas
 from tfdist.engines.tf.replicas.mirrored import Mirrored
-from tfdist.engines.tf.replicas.ranks import Ranks
+from tfdist.engines.tf.replicas.ranks import RankReplicas
 from tfdist.engines.tf.replicas.step import ReplicaStep
 from tfdist.engines.tf.replicas.tpu import Cores
 from tfdist.engines.tf.replicas.tracing import traced_step
@@ -45,10 +45,11 @@ from tfdist.model.calls import Mode, build_optimizer, has_own_step, jit_obstacle
 from tfdist.model.demands import evident_demands
 from tfdist.model.forward import is_seed
 from tfdist.model.internals import all_optimizers, each_replaced
-from tfdist.model.lazy import is_lazy, lazy
+from tfdist.model.lazy import lazy
 from tfdist.model.lazy_tf import held
 from tfdist.model.rows.fusions import needed_whole
 from tfdist.model.state import state_of
+from tfdist.model.unallocated import is_lazy
 from tfdist.planning.facts import StepTraits
 from tfdist.planning.plan import Plan, Topology
 from tfdist.planning.reasons import Reason, Why
@@ -157,14 +158,14 @@ class TensorFlowEngine:
     def build(self, workload: Workload, plan: Plan) -> Step:
         model, (mode, source, prefix) = self._model, workload
         if self._eager:
-            placement.settle(model, mode, plan, source.example)
+            placement.place_variables(model, mode, plan, source.example)
             return EagerStep(model, mode, plan, self._hardware, source.example, prefix)
         survey = self._survey(workload)
         if plan.bridged:
             shapes = _first_specs(source), self._open_rows(workload)
             return self._bridge_for(plan).build(workload, plan, survey, *shapes)
         self._bridge = None
-        placement.settle(model, mode, plan, source.example)
+        placement.place_variables(model, mode, plan, source.example)
         variables = [held(each) for each in state_of(model, mode).values() if not is_lazy(each)]
         key = plan, self._adopted, self._compression
         if (step := reuse.recall(model, mode, key, variables)) is None:
@@ -207,7 +208,7 @@ class TensorFlowEngine:
         if plan.strategy == "tpu":
             replicas = Cores(self._adopted or tpu_system.local_strategy())
         elif plan.ranks > 1:
-            replicas = Ranks(plan, mode, float16)
+            replicas = RankReplicas(plan, mode, float16)
         elif plan.replicas == 1 and not (plan.micro_batch_size or is_from_scope(model)):
             at_home = plan.devices == (self._hardware.first_device,)
             return CompiledStep(

@@ -17,9 +17,10 @@ from tfdist.hardware.tf_devices import short_name
 from tfdist.model import internals
 from tfdist.model.calls import Mode
 from tfdist.model.footprint import footprint_of
-from tfdist.model.lazy import is_lazy, lies_in_parts, stow
+from tfdist.model.lazy import lies_in_parts, stow
 from tfdist.model.lazy_tf import allocate, empty, held
 from tfdist.model.state import state_of
+from tfdist.model.unallocated import is_lazy
 from tfdist.planning.dataflow import Profile
 from tfdist.planning.layouts import stages
 from tfdist.planning.plan import Plan
@@ -48,7 +49,7 @@ def device_of(variable: keras.Variable) -> str:
     return short_name(held(variable).device)
 
 
-def settle(model: keras.Model, mode: Mode, plan: Plan, example: Batch) -> None:
+def place_variables(model: keras.Model, mode: Mode, plan: Plan, example: Batch) -> None:
     """Give the step's variables memory where the plan wants them."""
     if plan.strategy != "pipeline":
         gather(list(state_of(model, mode).values()))

@@ -11,8 +11,8 @@ import keras
 import tensorflow as tf
 
 from tfdist.model import internals
-from tfdist.model.lazy import is_lazy
 from tfdist.model.state import state_of
+from tfdist.model.unallocated import is_lazy
 
 # Up to here a copy of the whole state costs less than keeping the optimizer waiting.
 _COPIED_BYTES = 16 << 20

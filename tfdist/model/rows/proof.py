@@ -45,7 +45,7 @@ def prove(graph: Graph, inputs: Sequence[Fact]) -> Proof:
     kept_whole: set[Op] = set()
     while True:
         analysis = _Analysis(graph, inputs, counts, kept_whole, in_loop=False)
-        stuck = analysis.settle([None] * len(graph.outputs))
+        stuck = analysis.propagate([None] * len(graph.outputs))
         if not stuck:
             return analysis.proof
         kept_whole |= _joined_by_lists([tensor for tensor, _ in stuck])
@@ -93,7 +93,7 @@ class _Analysis:
     def outputs(self) -> list[Fact]:
         return self._facts(self.proof.graph.outputs)
 
-    def settle(self, results: Sequence[Layout | Need]) -> list[tuple[Tensor, Op | None]]:
+    def propagate(self, results: Sequence[Layout | Need]) -> list[tuple[Tensor, Op | None]]:
         """Run the backward pass. Return each tensor that cannot be had as a reader wants it."""
         proof, stuck = self.proof, []
         proof.results = results
@@ -211,7 +211,7 @@ class _Analysis:
         test = _Analysis(op.bodies[0], state, counts, set(), in_loop=True)
         layouts = [fact.layout for fact in state]
         results = [layout if i in moving else Need.NOTHING for i, layout in enumerate(layouts)]
-        stuck = body.settle(results) + test.settle([None])
+        stuck = body.propagate(results) + test.propagate([None])
         read = [
             i in moving or any(b.inputs[i].readers for b in op.bodies) for i in range(len(state))
         ]
@@ -227,7 +227,7 @@ class _Analysis:
         ends = [branch.outputs for branch in branches]
         joined = [join(*pair) or pair[0] for pair in zip(*ends, strict=True)]
         layouts = [fact.layout for fact in joined]
-        stuck = [each for branch in branches for each in branch.settle(layouts)]
+        stuck = [each for branch in branches for each in branch.propagate(layouts)]
         wanted: list[Layout | Need] = [None, *(fact.layout for fact in state)]
         choice = Choice(wanted, layouts, bodies=[branch.proof for branch in branches])
         return choice, _leaving(op, joined), _blocker(op, stuck, ends, layouts)

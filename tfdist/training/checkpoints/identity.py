@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from tfdist.data.arrays import ArraySource
-from tfdist.data.rank_sources import Sharded
+from tfdist.data.rank_sources import ShardedSource
 from tfdist.data.source import Source
 from tfdist.model.forward import is_seed
 from tfdist.model.state import describe_model
@@ -45,7 +45,7 @@ def identify(
     # Checkpoints of format 1 have a checksum in the place of summaries.
     has_checksum = saved is not None and "arrays" not in saved["identity"]
     data: Any = _checksum(source) if has_checksum else None
-    if isinstance(source, Sharded):
+    if isinstance(source, ShardedSource):
         own = source.alone()
         rows = own.rows if isinstance(own, ArraySource) and source.has_rows else None
         by_rank = call.team.gather("describing its data", (rows, has_checksum and _checksum(own)))
@@ -96,7 +96,7 @@ def program_of(model: keras.Model, training: Runner) -> Program | None:
 
 
 def _summaries(call: Call, purpose: str, source: Source) -> dict[str, list[Summary]]:
-    if not isinstance(source, Sharded):
+    if not isinstance(source, ShardedSource):
         own = source.table.arrays() if isinstance(source, ArraySource) else None
         if own is None or call.team.rank:
             return {}

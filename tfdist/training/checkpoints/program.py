@@ -6,10 +6,7 @@ micro-batch size, and gives no lazy or split variable memory.
 
 from __future__ import annotations
 
-import hashlib
-import math
 import sys
-from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,47 +16,16 @@ import numpy as np
 from tfdist.data.batch import Batch
 from tfdist.data.bookmark import global_generators, set_global_generators
 from tfdist.model.internals import all_layers
-from tfdist.model.lazy import is_lazy, lazy
+from tfdist.model.lazy import lazy
 from tfdist.model.state import state_of
-from tfdist.packing import summarize
+from tfdist.model.unallocated import is_lazy
+from tfdist.training.checkpoints.op_digest import OpDigest
 
 # Raise this when the same step would get another fingerprint.
 _METHOD = 1
-# Computed constants, such as adapted statistics, differ in their last digits between machines.
-_SCALAR_TOLERANCE, _ARRAY_TOLERANCE = 1e-6, 1e-4
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "pure_callback", "io_callback"}
 
 Program = dict[str, Any]
-
-
-class Listing:
-    """Takes a trace's ops and constants in order, free of the names that a process gave them."""
-
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
-        self.ops: Counter[str] = Counter()
-        # For each constant of floats: a number, how far it may move, and whether it is a scalar.
-        self.floats: list[tuple[float, float, bool]] = []
-
-    def note(self, *facts: Any) -> None:
-        self.digest.update(repr(facts).encode())
-
-    def op(self, name: str, *facts: Any) -> None:
-        self.ops[name] += 1
-        self.note(name, *facts)
-
-    def constant(self, value: Any) -> None:
-        array = np.asarray(value)
-        self.note(array.dtype.name, array.shape)
-        if array.size == 1 and "float" in array.dtype.name and math.isfinite(array.item()):
-            self.floats.append((array.item(), _SCALAR_TOLERANCE * abs(array.item()), True))
-        elif array.size == 1:
-            self.note(array.item())
-        else:
-            checksum, sums, norms = summarize(array, groups=1)
-            self.note(checksum)
-            for total, norm in zip(sums, norms, strict=True):
-                self.floats.append((total, _ARRAY_TOLERANCE * norm, False))
 
 
 def trace_program(model: keras.Model, example: Batch) -> Program:
@@ -69,7 +35,7 @@ def trace_program(model: keras.Model, example: Batch) -> Program:
     else:
         from tfdist.training.checkpoints.program_tf import list_step, platform
 
-    listing, generators = Listing(), global_generators()
+    listing, generators = OpDigest(), global_generators()
     with lazy() if any(map(is_lazy, state_of(model, "train").values())) else nullcontext():
         list_step(model, example, listing)
     set_global_generators(generators)  # a run must draw the same with checkpoints as without

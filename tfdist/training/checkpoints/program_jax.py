@@ -13,7 +13,7 @@ from jax.extend.core import Literal
 from tfdist.data.batch import Batch
 
 if TYPE_CHECKING:
-    from tfdist.training.checkpoints.program import Listing
+    from tfdist.training.checkpoints.op_digest import OpDigest
 
 
 def platform() -> str:
@@ -21,7 +21,7 @@ def platform() -> str:
     return str(jax.local_devices()[0].device_kind)
 
 
-def list_step(model: keras.Model, example: Batch, listing: Listing) -> None:
+def list_step(model: keras.Model, example: Batch, listing: OpDigest) -> None:
     def spec(array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(tuple(array.shape), jax.dtypes.canonicalize_dtype(array.dtype))
 
@@ -37,7 +37,7 @@ def list_step(model: keras.Model, example: Batch, listing: Listing) -> None:
     _list_value(jax.make_jaxpr(step)(state, example.map(spec)), listing)
 
 
-def _list_jaxpr(jaxpr: Any, listing: Listing) -> None:
+def _list_jaxpr(jaxpr: Any, listing: OpDigest) -> None:
     positions = {variable: at for at, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def sources(variables: Any) -> list[int | None]:
@@ -57,7 +57,7 @@ def _list_jaxpr(jaxpr: Any, listing: Listing) -> None:
     listing.note(sources(jaxpr.outvars))
 
 
-def _list_value(value: Any, listing: Listing) -> None:
+def _list_value(value: Any, listing: OpDigest) -> None:
     if hasattr(value, "eqns"):
         for constant in getattr(value, "consts", ()):
             _list_constant(constant, listing)
@@ -72,7 +72,7 @@ def _list_value(value: Any, listing: Listing) -> None:
         listing.note(type(value).__name__)
 
 
-def _list_constant(value: Any, listing: Listing) -> None:
+def _list_constant(value: Any, listing: OpDigest) -> None:
     is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(
         value.dtype, jax.dtypes.prng_key
     )

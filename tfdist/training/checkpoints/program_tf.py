@@ -18,7 +18,7 @@ from tfdist.model.lazy_tf import held
 from tfdist.model.state import state_of
 
 if TYPE_CHECKING:
-    from tfdist.training.checkpoints.program import Listing
+    from tfdist.training.checkpoints.op_digest import OpDigest
 
 # These compute nothing, and their messages hold the names of layers.
 _REPORTING_OPS = {"Assert", "PrintV2", "StringFormat", "NoOp"}
@@ -32,7 +32,7 @@ def platform() -> str:
     return "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
 
 
-def list_step(model: keras.Model, example: Batch, listing: Listing) -> None:
+def list_step(model: keras.Model, example: Batch, listing: OpDigest) -> None:
     tensors = example.map(lambda a: to_tensor(a) if isinstance(a, np.ndarray) else a)
     specs = batch_specs(Block(tensors))
     build, present = batch_from(example, specs), [spec for spec in specs if spec is not None]
@@ -54,7 +54,7 @@ def _list_nodes(
     arguments: list[str],
     results: Iterable[str],
     functions: Mapping[str, Any],
-    listing: Listing,
+    listing: OpDigest,
 ) -> None:
     def is_text(node: Any) -> bool:
         return bool(node.op == "Const" and node.attr["dtype"].type == tf.string.as_datatype_enum)

@@ -11,11 +11,11 @@ import keras
 from tfdist.data.batch import Batch, Block
 from tfdist.engines.mesh.mesh import Mesh
 from tfdist.engines.mesh.programs import Programs, PureStep
-from tfdist.engines.mesh.state import Replicated, Sharded
+from tfdist.engines.mesh.state import ReplicatedState, ShardedState
 from tfdist.model.calls import Mode, build_optimizer, has_own_step
 from tfdist.model.forward import PureModel, new_spare_seed
 from tfdist.model.lazy import lazy
-from tfdist.model.pieces import Pieces, scores_by_row
+from tfdist.model.micro_batches import MicroBatches, scores_by_row
 
 # XLA has laid out the buffers before it makes machine code, which nobody will run.
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
@@ -47,9 +47,13 @@ class DryRun:
             self._mesh, make = Mesh(devices, devices, with_64_bits), self._tensorflow_step
         with lazy():
             step, self.variables = make(micro_batch_size)
-        state = _Unplaced(self._mesh, Replicated(self._mesh)) if sharded else Replicated(self._mesh)
+        state = (
+            _Unplaced(self._mesh, ReplicatedState(self._mesh))
+            if sharded
+            else ReplicatedState(self._mesh)
+        )
         if sharded:
-            state.settle(model)
+            state.lay_out(model)
         slots = state.slots(self.variables)
         self._programs = Programs(step, self._mesh, slots, lambda _: False)
         # What each variable is on the mesh: its padded shape, its dtype and its sharding.
@@ -85,7 +89,7 @@ class DryRun:
 
     def _jax_step(self, micro_batch_size: int | None) -> tuple[PureStep, list[Any]]:
         from tfdist.engines.jax.kernels import exact_kernels
-        from tfdist.engines.jax.piece_loop import PieceLoop
+        from tfdist.engines.jax.micro_batch_loop import MicroBatchLoop
         from tfdist.engines.jax.rows import prove_split_rules
         from tfdist.engines.jax.steps import flat_state, pure_step
         from tfdist.engines.jax.survey import survey_step
@@ -100,8 +104,8 @@ class DryRun:
                 pure, trains = PureModel(model, new_spare_seed()), mode == "train"
                 scored = mode != "predict" and scores_by_row(model)
                 rules = prove_split_rules(pure, example, trains)
-                pieces = Pieces(micro_batch_size, rules, trains, scored)
-                loop = PieceLoop(pieces, mesh, new_spare_seed())
+                micro_batches = MicroBatches(micro_batch_size, rules, trains, scored)
+                loop = MicroBatchLoop(micro_batches, mesh, new_spare_seed())
         return pure_step(model, mode, loop, mesh.size > 1), flat_state(model, mode)
 
     def _tensorflow_step(self, micro_batch_size: int | None) -> tuple[PureStep, list[Any]]:
@@ -124,10 +128,10 @@ class DryRun:
         return lowered, lowered.variables
 
 
-class _Unplaced(Sharded):
-    """Tells how `Sharded` would hold the variables, and leaves them where they are."""
+class _Unplaced(ShardedState):
+    """Tells how `ShardedState` would hold the variables, and leaves them where they are."""
 
-    def settle(self, model: keras.Model) -> None:
+    def lay_out(self, model: keras.Model) -> None:
         self._note_splittable(model)
 
 

@@ -27,7 +27,7 @@ from tfdist.planning.decide import decide, with_forecast
 from tfdist.planning.duration import step_work
 from tfdist.planning.facts import Facts, Request, StepTraits
 from tfdist.planning.forecast import (
-    Run,
+    RunSize,
     forecast_memory,
     layout_of,
     with_bill,
@@ -98,7 +98,7 @@ def _plan_each(subject: _Subject, query: Query) -> Plans:
     )
 
 
-def _study(model: keras.Model, examples: Iterable[Batch], run: Run) -> _Subject:
+def _study(model: keras.Model, examples: Iterable[Batch], run: RunSize) -> _Subject:
     """Inspect the step on the first example that it can be traced on, or else on the very first."""
     first = None
     for example in examples:
@@ -171,7 +171,9 @@ def _plan_here(subject: _Subject, query: Query, compiler: Compiler) -> Plan:
     return _billed(plan, forecast, device.watts if device else None, query)
 
 
-def _decided(subject: _Subject, facts: Facts, hardware: Hardware, run: Run) -> tuple[Facts, Plan]:
+def _decided(
+    subject: _Subject, facts: Facts, hardware: Hardware, run: RunSize
+) -> tuple[Facts, Plan]:
     request = Request(steps=run.steps if run.epochs == 1 else None)
     if hardware.backend == "tensorflow":  # the subject has its profile already
         facts = completed(hardware, facts, request, lambda facts: facts, subject.split_facts)
@@ -201,7 +203,7 @@ def _billed(plan: Plan, forecast: Forecast, device_watts: float | None, query: Q
 
 
 def _timed(
-    subject: _Subject, facts: Facts, plan: Plan, forecast: Forecast, run: Run
+    subject: _Subject, facts: Facts, plan: Plan, forecast: Forecast, run: RunSize
 ) -> tuple[Forecast, Timing | None]:
     """Add the time on this machine. The timing is None unless steps were run."""
     rows = run.batch_size
@@ -227,13 +229,13 @@ def _timed(
 
 
 def _measured(
-    subject: _Subject, plan: Plan, forecast: Forecast, run: Run, rows: int
+    subject: _Subject, plan: Plan, forecast: Forecast, run: RunSize, rows: int
 ) -> tuple[Forecast, Timing | None]:
     whole = rows == run.batch_size
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            timed_run = run if whole else Run(rows, rows, run.steps)
+            timed_run = run if whole else RunSize(rows, rows, run.steps)
             timing = time_steps(subject.twin, subject.example, plan, timed_run)
         except TfdistError as error:
             return with_notes(forecast, f"No step could be timed on made-up data. {error}"), None

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfdist.errors import InputError, did_you_mean
 from tfdist.hardware.catalogue import HERE, Catalogue, Machine, load_catalogue
-from tfdist.planning.forecast import Run
+from tfdist.planning.forecast import RunSize
 
 # Beyond it, a number is a slip, and the arithmetic on it may overflow.
 _MOST = 10**15
@@ -21,7 +21,7 @@ class Query:
     # By name. None is this machine.
     machines: dict[str, Machine | None]
     prices: dict[str, float]
-    run: Run
+    run: RunSize
     # Whether to ask the CUDA compiler. None asks where it is installed and will be quick.
     compiler: bool | None = None
 
@@ -44,7 +44,7 @@ class Query:
         machines = dict(_find(name, catalogue) for name in names)
         batch_size = _count("batch_size", batch_size)
         rows = batch_size if rows is None else _count("rows", rows)
-        run = Run(min(batch_size, rows), rows, _count("epochs", epochs))
+        run = RunSize(min(batch_size, rows), rows, _count("epochs", epochs))
         return cls(catalogue, machines, _prices(price, list(machines), catalogue), run, compiler)
 
 

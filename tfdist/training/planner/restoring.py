@@ -10,7 +10,8 @@ from typing import Any
 import keras
 
 from tfdist.engines.interrupts import uninterrupted
-from tfdist.model.lazy import is_lazy, lies_in_parts, stow
+from tfdist.model.lazy import lies_in_parts, stow
+from tfdist.model.unallocated import is_lazy
 
 
 @contextmanager

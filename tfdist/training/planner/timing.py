@@ -19,7 +19,7 @@ from tfdist.hardware.description import is_cpu, kind_of
 from tfdist.model.reading import reading_for
 from tfdist.model.state import state_of
 from tfdist.planning.facts import Facts
-from tfdist.planning.forecast import Run
+from tfdist.planning.forecast import RunSize
 from tfdist.planning.plan import Plan, Range
 from tfdist.training.arguments import Arguments
 from tfdist.training.call import Call
@@ -41,7 +41,7 @@ class Timing(NamedTuple):
     step: Range
 
 
-def time_steps(twin: keras.Model, example: Batch, plan: Plan, run: Run) -> Timing:
+def time_steps(twin: keras.Model, example: Batch, plan: Plan, run: RunSize) -> Timing:
     """Trains as `fit` does, on rows like the example's, and then puts all state back."""
     row_bytes = sum(array[:1].nbytes for array in example.arrays())
     steps = min(_TABLE_STEPS, max(2, _TABLE_BYTES // (row_bytes * run.batch_size)))

@@ -22,7 +22,7 @@ from tfdist.planning.machine_checks import check_machine
 from tfdist.planning.strategy import one_device_each
 from tfdist.training import arguments
 from tfdist.training.alignment import align
-from tfdist.training.breaks import SIGTERM_STATUS
+from tfdist.training.loop_hooks import SIGTERM_STATUS
 from tfdist.training.progress import RunsProgress
 from tfdist.training.runs import transfer
 from tfdist.training.runs.pool import Outcome, Pool
@@ -87,7 +87,9 @@ def _share_out(
     ended: dict[int, Outcome] = {}
     while True:
         packed = {
-            i: transfer.pack(each, runs[i].model) for i, each in ended.items() if team.size > 1
+            i: transfer.to_message(each, runs[i].model)
+            for i, each in ended.items()
+            if team.size > 1
         }
         own = {"free": pool.free, "epochs": pool.epochs(), "ended": packed}
         reports: list[dict[str, Any]] = team.gather(
@@ -95,7 +97,9 @@ def _share_out(
         )
         for rank, report in enumerate(reports):
             if rank != team.rank:
-                ended |= {i: transfer.unpack(each, rank) for i, each in report["ended"].items()}
+                ended |= {
+                    i: transfer.from_message(each, rank) for i, each in report["ended"].items()
+                }
         outcomes |= ended
         for index, outcome in ended.items():
             progress.ended(index, outcome.history, outcome.error, pool.terminated)

@@ -14,7 +14,7 @@ from tfdist.training.checkpoints.values import is_plain
 from tfdist.training.runs.pool import Outcome
 
 
-def pack(outcome: Outcome, model: keras.Model) -> dict[str, Any]:
+def to_message(outcome: Outcome, model: keras.Model) -> dict[str, Any]:
     history = outcome.history
     if history is None:
         return {"error": "".join(traceback.format_exception(outcome.error)).rstrip()}
@@ -32,7 +32,7 @@ def pack(outcome: Outcome, model: keras.Model) -> dict[str, Any]:
     return {"history": recorded, "result": outcome.result, "state": state}
 
 
-def unpack(packed: dict[str, Any], rank: int) -> Outcome:
+def from_message(packed: dict[str, Any], rank: int) -> Outcome:
     if "error" in packed:
         return Outcome(rank, error=JobError(f"On rank {rank}:\n{packed['error']}"))
     history = keras.callbacks.History()

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.engines.tf.bridge import internals
-from tfdist.engines.tf.bridge.internals import Program, Rewrite
+from tfdist.engines.tf.bridge.internals import HloFunction, Rewrite
 from tfdist.engines.tf.bridge.rewrites import rewrites_for
 from tfdist.engines.tf.graph_demands import host_ops, upstream
 from tfdist.engines.tf.programs import trace
@@ -82,7 +82,7 @@ class StepGraph:
             if inner.dtype == tf.resource and users:
                 raise self._refusal(users.pop().name, "a variable is assigned but never read")
         self._host = self._host_function() if on_host else None
-        self._lowered: dict[Any, Program] = {}
+        self._lowered: dict[Any, HloFunction] = {}
 
     @property
     def has_host_part(self) -> bool:
@@ -100,7 +100,7 @@ class StepGraph:
         prepared = Prepared(self, tuple(tuple(v) if isinstance(v, list) else v for v in known))
         return [np.asarray(tensor) for tensor in fed], prepared
 
-    def lower(self, arrays: Sequence[Any], sizes: tuple[Any, ...] = ()) -> Program:
+    def lower(self, arrays: Sequence[Any], sizes: tuple[Any, ...] = ()) -> HloFunction:
         """Lower the devices' part for prepared arrays of these shapes."""
         key = tuple(array.shape for array in arrays), sizes
         if key not in self._lowered:

@@ -37,7 +37,7 @@ def with_64_bits() -> AbstractContextManager[Any]:
     return home.enable_x64(True)
 
 
-class Program(NamedTuple):
+class HloFunction(NamedTuple):
     """A function in XLA's HLO."""
 
     hlo: bytes
@@ -49,7 +49,7 @@ class Program(NamedTuple):
     slides_dynamically: bool = False
 
 
-def lower(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Program:
+def lower(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> HloFunction:
     compiled = tf.function(function, jit_compile=True, autograph=False)
     with tf.device("CPU:0"):
         hlo = compiled.experimental_get_compiler_ir(*specs)(stage="hlo_serialized")
@@ -66,7 +66,7 @@ def lower(function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Progr
     with mlir.make_ir_context():
         converted = ir.Module.parse(hlo_to_stablehlo(hlo))
         results = _main(converted).type.results[:count]
-        return Program(
+        return HloFunction(
             hlo,
             list(map(_shape_of, results)),
             is_dynamic,
@@ -90,7 +90,9 @@ def _slides_dynamically(instruction: Any) -> bool:
     )
 
 
-def padded(program: Program, rewrites: Mapping[str, Rewrite], arguments: Sequence[Any]) -> Program:
+def padded(
+    program: HloFunction, rewrites: Mapping[str, Rewrite], arguments: Sequence[Any]
+) -> HloFunction:
     """Give each size that depends on values its bound, and mask what lies beyond it.
 
     The partitioner takes only fixed sizes. XLA has a pass for this that cannot be called alone, so
@@ -105,10 +107,10 @@ def padded(program: Program, rewrites: Mapping[str, Rewrite], arguments: Sequenc
         traced.lower().compile({**options, "xla_backend_optimization_level": 0})
         (path,) = Path(folder).glob("*after_dynamic_padder*.pb")
         module = hlo_pb2.HloProto.FromString(path.read_bytes()).hlo_module
-    return Program(module.SerializeToString(), program.results)
+    return HloFunction(module.SerializeToString(), program.results)
 
 
-def call(program: Program, rewrites: Mapping[str, Rewrite], *arguments: Any) -> list[Any]:
+def call(program: HloFunction, rewrites: Mapping[str, Rewrite], *arguments: Any) -> list[Any]:
     """While JAX traces: inline a program. `rewrites` are by an op's name or a custom call's."""
     return list(_call.bind(*arguments, hlo=_Opaque(program.hlo, program.results, rewrites)))
 

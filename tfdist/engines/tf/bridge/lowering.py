@@ -31,7 +31,7 @@ from tfdist.engines.tf.replicas.lowering import Target
 from tfdist.engines.tf.replicas.mirrored import Mirrored
 from tfdist.engines.tf.replicas.program import Arrangement, Program
 from tfdist.engines.tf.replicas.tracing import Owners, Trace, arrays_by_row
-from tfdist.engines.tf.replicas.windows import Position, ceiling
+from tfdist.engines.tf.replicas.windows import ReplicaPosition, ceiling
 from tfdist.engines.tf.scopes import as_on_one_device
 from tfdist.errors import InputError
 from tfdist.model.calls import Mode, keras_step
@@ -148,7 +148,7 @@ class LoweredStep:
         program = Program(
             whole, proof, Arrangement(target=target, in_micro_batches=True), whole.arguments
         )
-        at = Position(0, 1, rows, 0, ceiling(rows, self._rows_at_once))
+        at = ReplicaPosition(0, 1, rows, 0, ceiling(rows, self._rows_at_once))
 
         def step(*arrays: Any) -> Any:
             launch = Launch(

@@ -10,14 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.engines.mesh.mesh import Mesh, Slot
-from tfdist.engines.mesh.state import Sharded
+from tfdist.engines.mesh.state import ShardedState
 from tfdist.engines.tf import placement
 from tfdist.engines.tf.tensors import to_tensor
-from tfdist.model.lazy import Parts, is_lazy, stow
+from tfdist.model.lazy import Parts, stow
 from tfdist.model.lazy_tf import held
+from tfdist.model.unallocated import is_lazy
 
 
-class Copied:
+class CopiedState:
     """Whole copies on each device. The variables keep their memory, and are assigned to."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -26,7 +27,7 @@ class Copied:
         self._copies: dict[int, tuple[Any, np.ndarray, Any]] = {}
         self._taken: dict[int, np.ndarray] = {}
 
-    def settle(self, model: keras.Model) -> None:
+    def lay_out(self, model: keras.Model) -> None:
         """The variables may lie anywhere."""
 
     def slots(self, variables: Sequence[Any]) -> list[Slot]:
@@ -58,7 +59,7 @@ class Copied:
             self._copies[id(variable)] = variable, left, copies
 
 
-class ShardedApart(Sharded):
+class LazyShardedState(ShardedState):
     """A split variable is lazy: it has no memory in TensorFlow, and knows where its parts lie.
 
     One that a callback's TensorFlow code has given memory keeps it for the rest of the call, and
@@ -66,9 +67,9 @@ class ShardedApart(Sharded):
     """
 
     def __init__(self, mesh: Mesh) -> None:
-        super().__init__(mesh, Copied(mesh))
+        super().__init__(mesh, CopiedState(mesh))
 
-    def settle(self, model: keras.Model) -> None:
+    def lay_out(self, model: keras.Model) -> None:
         splittable = self._note_splittable(model)
         placement.vacate([variable for variable in splittable if not self._stays_local(variable)])
 

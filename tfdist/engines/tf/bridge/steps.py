@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import keras
 import numpy as np
 
 from tfdist.data.batch import Block
+from tfdist.data.limits import Limit
 from tfdist.engines import reuse
 from tfdist.engines.base import Workload
 from tfdist.engines.mesh.mesh import Mesh
@@ -19,7 +21,7 @@ from tfdist.engines.tf import placement
 from tfdist.engines.tf.bridge.draws import state_of_draws
 from tfdist.engines.tf.bridge.internals import with_64_bits
 from tfdist.engines.tf.bridge.lowering import LoweredStep
-from tfdist.engines.tf.bridge.state import Copied, ShardedApart
+from tfdist.engines.tf.bridge.state import CopiedState, LazyShardedState
 from tfdist.engines.tf.programs import Specs
 from tfdist.engines.tf.survey import Survey
 from tfdist.hardware.description import Hardware
@@ -33,7 +35,9 @@ class Bridge:
     def __init__(self, model: keras.Model, hardware: Hardware, topology: Topology) -> None:
         self._model, self._hardware = model, hardware
         self.mesh = Mesh.of(topology.devices, topology.ranks > 1, with_64_bits)
-        self._state: State = (ShardedApart if topology.strategy == "sharded" else Copied)(self.mesh)
+        self._state: State = (LazyShardedState if topology.strategy == "sharded" else CopiedState)(
+            self.mesh
+        )
         # Once a step prepares its batches on the host, the call's data stays there.
         self.keeps_data_on_host = False
 
@@ -66,7 +70,7 @@ class Bridge:
         else:
             graph.lower([spec for spec in first_specs if spec is not None])
         self.keeps_data_on_host |= on_host
-        self._state.settle(model)
+        self._state.lay_out(model)
         if programs is None:
             extremes = survey.trains_through_extreme and mode == "train"
             programs = Programs(
@@ -101,7 +105,8 @@ class BridgedStep(MeshStep):
         )
         self._model, self._lowered, self._mesh = model, lowered, programs.mesh
         self._prepares_on_host = prepares_on_host
-        self.loops, self.limits = False, ()
+        self.loops = False
+        self.limits: Sequence[Limit] = ()
         self.wants = "whole" if prepares_on_host else "even share"
 
     def reset_metrics(self) -> None:

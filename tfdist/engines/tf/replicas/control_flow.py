@@ -8,14 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist.engines.tf.replicas.nodes import part_shape
-from tfdist.engines.tf.replicas.windows import Position
+from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.choices import Choice, Need
 from tfdist.model.rows.graph import Op, Tensor
 from tfdist.model.rows.layouts import Fact
 from tfdist.model.rows.proof import changing
 
 # Takes its inputs by their positions.
-Body = Callable[[Position, dict[int, Any]], list[tf.Tensor]]
+Body = Callable[[ReplicaPosition, dict[int, Any]], list[tf.Tensor]]
 
 
 class Loop:
@@ -27,7 +27,7 @@ class Loop:
         self._moving = {i: (facts[op.outputs[i]], choice.made[i]) for i in changing(op)}
         self._count, self._parallel = len(op.outputs), op.attr("parallel_iterations")
 
-    def __call__(self, at: Position, *tensors: Any) -> list[tf.Tensor | None]:
+    def __call__(self, at: ReplicaPosition, *tensors: Any) -> list[tf.Tensor | None]:
         """An output that is the loop's own input is None: its readers take that input."""
         given = dict(zip(self._given, tensors, strict=True))
         shapes = [tf.TensorShape(part_shape(at, *each)) for each in self._moving.values()]
@@ -55,7 +55,7 @@ class Branches:
     def __init__(self, if_true: Body, if_false: Body) -> None:
         self._bodies = if_true, if_false
 
-    def __call__(self, at: Position, condition: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
+    def __call__(self, at: ReplicaPosition, condition: tf.Tensor, *tensors: Any) -> list[tf.Tensor]:
         inputs = dict(enumerate(tensors))
         # tf.cond wants a result, even of branches that only have effects.
         branches = [lambda body=body: [*body(at, inputs), tf.constant(0)] for body in self._bodies]

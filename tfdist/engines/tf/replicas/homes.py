@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tfdist.engines.tf.replicas.nodes import Node, Value
+from tfdist.engines.tf.replicas.nodes import Node, NodeOutput
 
 
-def place(nodes: Sequence[Node], homes: Mapping[Value, str], first: str) -> None:
+def place(nodes: Sequence[Node], homes: Mapping[NodeOutput, str], first: str) -> None:
     """Give each node a device: that of its variable, its weight, or else its largest input."""
     nodes = [node for node in nodes if not node.is_constant]
     order = {node: index for index, node in enumerate(nodes)}
 
-    def follow(node: Node, values: Sequence[Value]) -> None:
+    def follow(node: Node, values: Sequence[NodeOutput]) -> None:
         """Of inputs that are as large, the one made last is nearest in the pipeline."""
         makers = [(value.elements, value.node) for value in values if value.node]
         placed = [(size, order[maker], maker.device) for size, maker in makers if maker.device]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.engines.tf.replicas.windows import Position, Window, length
+from tfdist.engines.tf.replicas.windows import ReplicaPosition, Window, length
 from tfdist.model.rows.array_rules import squeezed_axes
 from tfdist.model.rows.choices import Choice
 from tfdist.model.rows.graph import Op, called_function
@@ -38,7 +38,7 @@ def copy(op: Op, inputs: Sequence[Any], **changed: Any) -> Sequence[tf.Tensor]:
     return graph._create_op_internal(op.type, list(inputs), attrs=attributes).outputs
 
 
-def known_value(at: Position, fact: Fact, dtype: tf.DType) -> tf.Tensor:
+def known_value(at: ReplicaPosition, fact: Fact, dtype: tf.DType) -> tf.Tensor:
     assert fact.value is not None
     if dtype == tf.int64 and tf.is_tensor(at.rows):  # a multiple of the rows may not fit in int32
         at = replace(at, rows=tf.cast(at.rows, dtype))
@@ -48,7 +48,9 @@ def known_value(at: Position, fact: Fact, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(tf.reshape(tf.stack(entries), fact.value.shape), dtype)
 
 
-def measure(at: Position, op: Op, layouts: Sequence[Layout], *parts: Any) -> Sequence[tf.Tensor]:
+def measure(
+    at: ReplicaPosition, op: Op, layouts: Sequence[Layout], *parts: Any
+) -> Sequence[tf.Tensor]:
     """Give the shape or size that each tensor has in the one-device step."""
     results = list(copy(op, parts))
     for index, layout in enumerate(layouts):
@@ -63,7 +65,7 @@ def measure(at: Position, op: Op, layouts: Sequence[Layout], *parts: Any) -> Seq
 
 
 def part(
-    at: Position,
+    at: ReplicaPosition,
     op: Op,
     choice: Choice,
     given: Sequence[Fact],
@@ -114,7 +116,7 @@ def part(
     return results
 
 
-def first_term(at: Position, whole: tf.Tensor) -> list[tf.Tensor]:
+def first_term(at: ReplicaPosition, whole: tf.Tensor) -> list[tf.Tensor]:
     """Make a whole tensor the sum of terms, by giving it to the first window alone."""
     term = _widen(whole)
     return [term if at.is_first is True else tf.where(at.is_first, term, tf.zeros_like(term))]

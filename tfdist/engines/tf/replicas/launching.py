@@ -12,7 +12,7 @@ from tfdist.engines.tf.replicas.copies import Copies
 from tfdist.engines.tf.replicas.program import Program
 from tfdist.engines.tf.replicas.stages import Known
 from tfdist.engines.tf.replicas.tracing import Trace
-from tfdist.engines.tf.replicas.windows import Position
+from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.graph import Tensor
 from tfdist.model.rows.layouts import Rows
 
@@ -27,10 +27,10 @@ class Launch:
     # The arguments of which this process holds only its own rows.
     own: Collection[Tensor]
     # Of the first replica.
-    at: Position
+    at: ReplicaPosition
     before_updates: Callable[[], Any] | None
 
-    def position(self, replica: Any) -> Position:
+    def position(self, replica: Any) -> ReplicaPosition:
         return replace(self.at, replica=replica)
 
     def data(self, replica: int) -> Known:

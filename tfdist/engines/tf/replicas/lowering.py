@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tfdist.engines.tf.replicas import kernels
 from tfdist.engines.tf.replicas.control_flow import Branches, Loop
-from tfdist.engines.tf.replicas.nodes import Node, Value, ancestors, part_shape
+from tfdist.engines.tf.replicas.nodes import Node, NodeOutput, ancestors, part_shape
 from tfdist.engines.tf.replicas.stages import run_alone, stages_of
-from tfdist.engines.tf.replicas.windows import Position
+from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.choices import Choice, Need
 from tfdist.model.rows.graph import Op, Tensor
 from tfdist.model.rows.layouts import SUM, Fact, Layout, Partial, Rows
@@ -46,10 +46,10 @@ class Lowering:
         self, proof: Proof, target: Target, whole_inputs: Collection[Tensor] | None
     ) -> None:
         self._proof, self._target, self._whole_inputs = proof, target, whole_inputs
-        self._values: dict[tuple[Tensor, Layout], Value] = {}
+        self._values: dict[tuple[Tensor, Layout], NodeOutput] = {}
         self.nodes: list[Node] = []
         # What the program takes: an input, and whether whole or as a replica's rows.
-        self.sources: dict[Value, tuple[Tensor, Layout]] = {}
+        self.sources: dict[NodeOutput, tuple[Tensor, Layout]] = {}
         for op, choice in proof.choices.items():
             self._add_op(op, choice)
         pairs = zip(proof.graph.outputs, proof.results, strict=True)
@@ -57,7 +57,7 @@ class Lowering:
         self._order_effects()
         self._keep_draws_from_xla()
 
-    def _get(self, tensor: Tensor, layout: Layout | Need) -> Value:
+    def _get(self, tensor: Tensor, layout: Layout | Need) -> NodeOutput:
         made = self._proof.made(tensor)
         layout = made if isinstance(layout, Need) else layout
         if (tensor, layout) not in self._values:
@@ -74,7 +74,7 @@ class Lowering:
             self._values[tensor, layout] = value
         return self._values[tensor, layout]
 
-    def _source(self, tensor: Tensor, layout: Layout) -> Value:
+    def _source(self, tensor: Tensor, layout: Layout) -> NodeOutput:
         value = self._value(tensor, layout)
         self.sources[value] = tensor, layout
         if isinstance(layout, Rows) and self._whole_inputs is not None:
@@ -83,13 +83,15 @@ class Lowering:
             )
         return value
 
-    def _local(self, build: Callable[..., Any], value: Value, tensor: Tensor, to: Layout) -> Value:
+    def _local(
+        self, build: Callable[..., Any], value: NodeOutput, tensor: Tensor, to: Layout
+    ) -> NodeOutput:
         return self._add(build, [value], [tensor], [to], is_local=True).outputs[0]
 
-    def _joined(self, tensor: Tensor, value: Value, layout: Layout) -> Value:
+    def _joined(self, tensor: Tensor, value: NodeOutput, layout: Layout) -> NodeOutput:
         """Exchange the replicas' rows or terms, and return the whole tensor."""
 
-        def finish(at: Position, joined: tf.Tensor) -> list[tf.Tensor]:
+        def finish(at: ReplicaPosition, joined: tf.Tensor) -> list[tf.Tensor]:
             if isinstance(layout, Rows):
                 joined = at.window(layout.count).assemble(joined, layout)
             elif not adds:
@@ -98,12 +100,12 @@ class Lowering:
 
         adds = layout == SUM and value.dtype.is_floating
         if not adds:
-            stacked = Value(value.dtype, value.elements, is_rows=value.is_rows)
+            stacked = NodeOutput(value.dtype, value.elements, is_rows=value.is_rows)
             node = Node(lambda _, x: [x[None]], [value], [stacked], is_local=layout is not None)
             node.xla = self._target.xla
             self.nodes.append(node)
             value = stacked
-        total = Value(
+        total = NodeOutput(
             value.dtype, value.elements * (1 if adds else self._target.replicas), value.shape
         )
         self.nodes.append(Node(None, [value], [total], exchange="sum" if adds else "concat"))
@@ -163,14 +165,14 @@ class Lowering:
     def _add(
         self,
         build: Callable[..., Any],
-        inputs: list[Value],
+        inputs: list[NodeOutput],
         tensors: Sequence[Tensor],
         layouts: Sequence[Layout],
         is_local: bool = False,
     ) -> Node:
         facts = [self._proof.facts[tensor] for tensor in tensors]
 
-        def shaped(at: Position, *given: Any) -> Sequence[tf.Tensor]:
+        def shaped(at: ReplicaPosition, *given: Any) -> Sequence[tf.Tensor]:
             results = build(at, *given)
             for result, fact, layout in zip(results, facts, layouts, strict=True):
                 if result is not None and not result.shape.is_fully_defined():
@@ -182,10 +184,12 @@ class Lowering:
         self.nodes.append(Node(shaped, inputs, outputs, is_local=is_local, xla=self._target.xla))
         return self.nodes[-1]
 
-    def _value(self, tensor: Tensor, layout: Layout) -> Value:
+    def _value(self, tensor: Tensor, layout: Layout) -> NodeOutput:
         fact = self._proof.facts[tensor]
         if isinstance(layout, Rows):
-            return Value(tensor.dtype, -(-fact.elements // self._target.replicas), is_rows=True)
+            return NodeOutput(
+                tensor.dtype, -(-fact.elements // self._target.replicas), is_rows=True
+            )
         sizes = [None] if fact.shape is None else [size.constant for size in fact.shape]
         shape: Any = None if None in sizes or layout == Partial("Moments") else tuple(sizes)
         dtype = (
@@ -193,14 +197,16 @@ class Lowering:
             if layout in (SUM, Partial("Moments"))
             else tensor.dtype
         )
-        return Value(dtype, fact.elements * (3 if layout == Partial("Moments") else 2) // 2, shape)
+        return NodeOutput(
+            dtype, fact.elements * (3 if layout == Partial("Moments") else 2) // 2, shape
+        )
 
     def _order_effects(self) -> None:
         """Keep each read and write of a variable, and each other effect, in the step's order."""
-        last_write: dict[Value | None, Node] = {}
-        reads: dict[Value | None, list[Node]] = {}
+        last_write: dict[NodeOutput | None, Node] = {}
+        reads: dict[NodeOutput | None, list[Node]] = {}
         for node in self.nodes:
-            writes: list[Value | None] = [*node.writes, *[None] * node.is_ordered]
+            writes: list[NodeOutput | None] = [*node.writes, *[None] * node.is_ordered]
             node.after += [last_write[v] for v in [*node.reads, *writes] if v in last_write]
             for variable in writes:
                 node.after += reads.pop(variable, [])
@@ -226,7 +232,7 @@ class _Body:
         positions = {tensor: index for index, tensor in enumerate(proof.graph.inputs)}
         self._sources = {value: positions[tensor] for value, (tensor, _) in lowered.sources.items()}
 
-    def __call__(self, at: Position, inputs: dict[int, Any]) -> list[tf.Tensor]:
+    def __call__(self, at: ReplicaPosition, inputs: dict[int, Any]) -> list[tf.Tensor]:
         known = {value: inputs[index] for value, index in self._sources.items()}
         return run_alone(self._stages, known, at, self._results)
 
@@ -235,35 +241,35 @@ def _bound(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     return lambda at, *tensors: function(at, *arguments, *tensors)
 
 
-def _whole(op: Op, at: Position, *tensors: Any) -> Sequence[tf.Tensor]:
+def _whole(op: Op, at: ReplicaPosition, *tensors: Any) -> Sequence[tf.Tensor]:
     return kernels.copy(op, tensors)
 
 
-def _known(outputs: Sequence[tuple[Fact, tf.DType]], at: Position) -> list[tf.Tensor]:
+def _known(outputs: Sequence[tuple[Fact, tf.DType]], at: ReplicaPosition) -> list[tf.Tensor]:
     return [kernels.known_value(at, *each) for each in outputs]
 
 
-def _take(layout: Rows, target: Target, at: Position, whole: tf.Tensor) -> list[tf.Tensor]:
+def _take(layout: Rows, target: Target, at: ReplicaPosition, whole: tf.Tensor) -> list[tf.Tensor]:
     return [target.spread(at.window(layout.count).take(whole, layout), layout.axis)]
 
 
 def _take_micro_batch(
-    layout: Rows, target: Target, at: Position, own: tf.Tensor
+    layout: Rows, target: Target, at: ReplicaPosition, own: tf.Tensor
 ) -> list[tf.Tensor]:
     return [target.spread(at.window(layout.count).take_from_replica(own, layout), layout.axis)]
 
 
-def _read(dtype: tf.DType, at: Position, handle: tf.Tensor) -> list[tf.Tensor]:
+def _read(dtype: tf.DType, at: ReplicaPosition, handle: tf.Tensor) -> list[tf.Tensor]:
     return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)]
 
 
-def _assign(at: Position, handle: tf.Tensor, value: tf.Tensor) -> list[tf.Tensor]:
+def _assign(at: ReplicaPosition, handle: tf.Tensor, value: tf.Tensor) -> list[tf.Tensor]:
     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
     return []
 
 
 def _between_writes(
-    build: Callable[..., Any], held: Sequence[Any], at: Position, *tensors: Any
+    build: Callable[..., Any], held: Sequence[Any], at: ReplicaPosition, *tensors: Any
 ) -> Any:
     """Order Python code among the uses of variables that it may assign, unseen by TensorFlow."""
     handles, graph = tensors[: len(held)], tf.compat.v1.get_default_graph()

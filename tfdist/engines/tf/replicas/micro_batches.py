@@ -12,14 +12,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist.engines.tf.replicas.nodes import Node, Value, ancestors
+from tfdist.engines.tf.replicas.nodes import Node, NodeOutput, ancestors
 from tfdist.engines.tf.replicas.schedule import Round
 from tfdist.engines.tf.replicas.stages import on_device, run_alone, stages_of
-from tfdist.engines.tf.replicas.windows import Position, length
+from tfdist.engines.tf.replicas.windows import ReplicaPosition, length
 
 
 def loop_over_micro_batches(
-    rounds: Sequence[Round], results: Sequence[Value], at_once: int, xla_loops: bool
+    rounds: Sequence[Round], results: Sequence[NodeOutput], at_once: int, xla_loops: bool
 ) -> None:
     """Rewrite the rounds in place. `at_once` micro-batches may be under way, as in a pipeline."""
     nodes = [node for each in rounds for node in each.nodes]
@@ -64,10 +64,10 @@ def _loop(nodes: Sequence[Node], exchanges: Sequence[Node], at_once: int, xla_lo
     stages = stages_of(body, ends)
     unsized = [terms[index] for index in sums if terms[index].shape is None]
 
-    def build(at: Position, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    def build(at: ReplicaPosition, *tensors: tf.Tensor) -> list[tf.Tensor]:
         given = dict(zip([*outer, *unsized], tensors, strict=True))
 
-        def start(index: int, term: Value) -> Any:
+        def start(index: int, term: NodeOutput) -> Any:
             with on_device(exchanges[index].device):
                 if index not in sums:
                     return tf.TensorArray(term.dtype, at.micro_batches)
@@ -103,15 +103,15 @@ def _loop(nodes: Sequence[Node], exchanges: Sequence[Node], at_once: int, xla_lo
     return Node(build, [*outer, *unsized], joined, xla=is_one_program, device=body[0].device)
 
 
-def _is_constant(value: Value) -> bool:
+def _is_constant(value: NodeOutput) -> bool:
     return value.node is not None and value.node.is_constant
 
 
-def _add(at: Position, total: tf.Tensor, term: tf.Tensor) -> list[tf.Tensor]:
+def _add(at: ReplicaPosition, total: tf.Tensor, term: tf.Tensor) -> list[tf.Tensor]:
     return [total + term]
 
 
-def _stacked(parts: tf.TensorArray, at: Position) -> tf.Tensor:
+def _stacked(parts: tf.TensorArray, at: ReplicaPosition) -> tf.Tensor:
     """Each part has a first axis of size 1."""
     stacked = parts.stack()
     return tf.reshape(

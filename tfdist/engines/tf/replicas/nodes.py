@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfdist.engines.tf.replicas.windows import Position
+from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.layouts import Fact, Layout, Partial, Rows
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class NodeOutput:
     dtype: tf.DType
     # An estimate, for one replica.
     elements: int = 1
@@ -29,18 +29,18 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
-    # Takes a `Position` and the inputs' tensors. An exchange has none.
+    # Takes a `ReplicaPosition` and the inputs' tensors. An exchange has none.
     build: Callable[..., Sequence[Any]] | None
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: list[NodeOutput]
+    outputs: list[NodeOutput]
     # How it joins one input over the replicas: by adding, or along the first axis.
     exchange: Literal["sum", "concat"] | None = None
     # Whether it works on a window's rows, or on something computed from them with no exchange.
     is_local: bool = False
     # A constant is built anew wherever it is read.
     is_constant: bool = False
-    reads: Sequence[Value] = ()
-    writes: Sequence[Value] = ()
+    reads: Sequence[NodeOutput] = ()
+    writes: Sequence[NodeOutput] = ()
     # Whether it has an effect other than on variables. Such nodes keep their order.
     is_ordered: bool = False
     # Whether one replica in a process runs it for all.
@@ -78,7 +78,7 @@ def ancestors(
     return found
 
 
-def part_shape(at: Position, fact: Fact, layout: Layout) -> list[int | None] | None:
+def part_shape(at: ReplicaPosition, fact: Fact, layout: Layout) -> list[int | None] | None:
     """Return as much of a part's shape as is known before the step runs."""
     if fact.shape is None or layout == Partial("Moments"):
         return None

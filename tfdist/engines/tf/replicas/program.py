@@ -15,7 +15,7 @@ from tfdist.engines.tf.replicas.nodes import Node, ancestors
 from tfdist.engines.tf.replicas.schedule import fuse_exchanges, rounds_of, sent_bytes
 from tfdist.engines.tf.replicas.stages import Known, Stage, fetch, on_device, stages_of
 from tfdist.engines.tf.replicas.tracing import Trace
-from tfdist.engines.tf.replicas.windows import Position
+from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.graph import Tensor
 from tfdist.model.rows.proof import Proof
 
@@ -74,7 +74,7 @@ class Program:
 
     def build(
         self,
-        replicas: Sequence[tuple[Position, str | None, Known]],
+        replicas: Sequence[tuple[ReplicaPosition, str | None, Known]],
         link: Link,
         before_updates: Callable[[], Any] | None = None,
     ) -> list[tf.Tensor]:

@@ -26,7 +26,7 @@ def exchanges_begun() -> tf.Variable:
         return tf.Variable(0, trainable=False, dtype=tf.int64)
 
 
-class Ranks:
+class RankReplicas:
     apart = True
 
     def __init__(self, topology: Topology, name: str, float16: bool) -> None:

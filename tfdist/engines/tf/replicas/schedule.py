@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfdist.engines.tf.replicas.nodes import Node, Value, ancestors
-from tfdist.engines.tf.replicas.windows import Position, length
+from tfdist.engines.tf.replicas.nodes import Node, NodeOutput, ancestors
+from tfdist.engines.tf.replicas.windows import ReplicaPosition, length
 
 Item = TypeVar("Item")
 
@@ -24,7 +24,9 @@ class Round:
     exchanges: list[Node] = field(default_factory=list)
 
 
-def rounds_of(nodes: Sequence[Node], results: Sequence[Value], recomputes: bool) -> list[Round]:
+def rounds_of(
+    nodes: Sequence[Node], results: Sequence[NodeOutput], recomputes: bool
+) -> list[Round]:
     """Put everything as late as it can be, so that exchanges meet and little is held.
 
     What an exchange sends is computed early, which frees the rows that it comes from. That does
@@ -113,12 +115,12 @@ def buckets(
 def _fused(bucket: Sequence[Node], wire: tf.DType, xla: bool) -> tuple[Node, Node, Node]:
     """Return nodes that pack the bucket's tensors, exchange the buffer, and unpack it."""
     parts, first = [node.inputs[0] for node in bucket], bucket[0]
-    buffer, joined = (Value(wire, sum(part.elements for part in parts)) for _ in range(2))
+    buffer, joined = (NodeOutput(wire, sum(part.elements for part in parts)) for _ in range(2))
     # A part's shape is the same on every replica. What the trace does not know of it is measured.
-    traced: dict[Value, tf.TensorShape] = {}
-    measured = {part: Value(tf.int32) for part in parts if part.shape is None}
+    traced: dict[NodeOutput, tf.TensorShape] = {}
+    measured = {part: NodeOutput(tf.int32) for part in parts if part.shape is None}
 
-    def pack(at: Position, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    def pack(at: ReplicaPosition, *tensors: tf.Tensor) -> list[tf.Tensor]:
         given = dict(zip(parts, tensors, strict=True))
         traced.update(
             {part: tf.TensorShape(part.shape).merge_with(given[part].shape) for part in parts}
@@ -126,16 +128,16 @@ def _fused(bucket: Sequence[Node], wire: tf.DType, xla: bool) -> tuple[Node, Nod
         flat = [tf.cast(tf.reshape(tensor, [-1]), wire) for tensor in tensors]
         return [tf.concat(flat, axis=0), *(tf.shape(given[part]) for part in measured)]
 
-    def unpack(at: Position, flat: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    def unpack(at: ReplicaPosition, flat: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
         given = dict(zip(measured, tensors, strict=True))
         shapes = [_sizes(traced[part], given.get(part)) for part in parts]
         counts = [math.prod(s) if isinstance(s, list) else tf.reduce_prod(s) for s in shapes]
         if first.exchange == "concat":
             flat = tf.reshape(flat, [at.replicas, length(flat, 0) // at.replicas])
             shapes = [_times_first(shape, at.replicas) for shape in shapes]
-        pieces = tf.split(flat, counts, axis=-1) if len(parts) > 1 else [flat]
-        triples = zip(pieces, shapes, parts, strict=True)
-        return [tf.cast(tf.reshape(piece, shape), part.dtype) for piece, shape, part in triples]
+        chunks = tf.split(flat, counts, axis=-1) if len(parts) > 1 else [flat]
+        triples = zip(chunks, shapes, parts, strict=True)
+        return [tf.cast(tf.reshape(chunk, shape), part.dtype) for chunk, shape, part in triples]
 
     wholes = [node.outputs[0] for node in bucket]
     return (

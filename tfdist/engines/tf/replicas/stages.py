@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfdist.engines.tf.replicas.nodes import Node, Value
-from tfdist.engines.tf.replicas.windows import Position
+from tfdist.engines.tf.replicas.nodes import Node, NodeOutput
+from tfdist.engines.tf.replicas.windows import ReplicaPosition
 
-Known = dict[Value, Any]
+Known = dict[NodeOutput, Any]
 
 
 class Stage(NamedTuple):
     nodes: list[Node]
     # The values that it makes and later stages read.
-    outputs: list[Value]
+    outputs: list[NodeOutput]
 
-    def build(self, known: Known, at: Position) -> Known:
+    def build(self, known: Known, at: ReplicaPosition) -> Known:
         """Return the outputs' tensors."""
 
         def stage() -> list[Any]:
@@ -36,14 +36,14 @@ class Stage(NamedTuple):
         return dict(zip(self.outputs, build(), strict=True))
 
 
-def fetch(value: Value, at: Position, made: Known, known: Known) -> Any:
+def fetch(value: NodeOutput, at: ReplicaPosition, made: Known, known: Known) -> Any:
     node = value.node
     if value not in made and node and node.is_constant and node.build:
         made.update(zip(node.outputs, node.build(at), strict=True))
     return made[value] if value in made else known[value]
 
 
-def stages_of(nodes: Sequence[Node], read_later: Iterable[Value]) -> list[Stage]:
+def stages_of(nodes: Sequence[Node], read_later: Iterable[NodeOutput]) -> list[Stage]:
     """Group nodes that are in order, and have no exchange among them, into few stages."""
     nodes, later = [node for node in nodes if not node.is_constant], set(read_later)
     while True:
@@ -63,7 +63,7 @@ def stages_of(nodes: Sequence[Node], read_later: Iterable[Value]) -> list[Stage]
 
 
 def run_alone(
-    stages: Sequence[Stage], known: Known, at: Position, results: Sequence[Value]
+    stages: Sequence[Stage], known: Known, at: ReplicaPosition, results: Sequence[NodeOutput]
 ) -> list[tf.Tensor]:
     """Build one replica's stages."""
     for stage in stages:

@@ -20,7 +20,7 @@ from tfdist.engines.tf.replicas.lowering import Target
 from tfdist.engines.tf.replicas.program import Arrangement, Program
 from tfdist.engines.tf.replicas.ranks import exchanges_begun
 from tfdist.engines.tf.replicas.tracing import Trace, arrays_by_row, traced_step
-from tfdist.engines.tf.replicas.windows import Position, ceiling, length
+from tfdist.engines.tf.replicas.windows import ReplicaPosition, ceiling, length
 from tfdist.engines.tf.retrying import counting_updates
 from tfdist.engines.tf.steps import CompiledStep
 from tfdist.hardware.description import is_cpu
@@ -100,7 +100,7 @@ class ReplicaStep(CompiledStep):
             first = next(array for array in arrays if array.shape.rank)
             total = length(first, 0) * (count if own else 1) if rows is None else rows
             micro_batches = ceiling(ceiling(total, count), size) if turns else 1
-            at = Position(0, count, total, 0, micro_batches)
+            at = ReplicaPosition(0, count, total, 0, micro_batches)
             flat = tf.nest.flatten(arrays, expand_composites=True)
             arguments = dict(zip(trace.arguments, flat, strict=True))
             launch = Launch(program, trace, arguments, held_in_part, at, before_updates)

@@ -25,7 +25,7 @@ from tfdist.model.rows.sizes import Size
 
 
 @dataclass(frozen=True)
-class Position:
+class ReplicaPosition:
     """One micro-batch of one replica."""
 
     replica: Any
@@ -46,13 +46,13 @@ class Position:
     def window(self, count: Size) -> Window:
         return Window(self, self.size(count))
 
-    def whole_replica(self) -> Position:
+    def whole_replica(self) -> ReplicaPosition:
         return replace(self, micro_batch=0, micro_batches=1)
 
 
 @dataclass(frozen=True)
 class Window:
-    position: Position
+    position: ReplicaPosition
     rows: Any
 
     @cached_property

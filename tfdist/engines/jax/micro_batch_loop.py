@@ -1,4 +1,4 @@
-"""Micro-batches on JAX: Keras's own step, whose forward pass is a loop over pieces of the batch."""
+"""Micro-batches on JAX: Keras's own step, whose forward pass is a loop over them."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from tfdist.engines.mesh.mesh import Mesh
 from tfdist.errors import InputError
 from tfdist.model import internals
 from tfdist.model.forward import Forward, PureModel
-from tfdist.model.pieces import Pieces, scored_loss
+from tfdist.model.micro_batches import MicroBatches, scored_loss
 
 
 @dataclass(frozen=True)
-class PieceLoop:
-    pieces: Pieces
+class MicroBatchLoop:
+    micro_batches: MicroBatches
     mesh: Mesh
     spare_seed: keras.Variable
 
@@ -37,11 +37,13 @@ class PieceLoop:
             given = dict(zip(map(id, variables), state_and_x[0] + state_and_x[1], strict=True))
             # Of the metrics, only the change counts.
             values = [given.get(id(v), jnp.zeros(v.shape, v.dtype)) for v in pure.variables]
-            total = self._total(pure, values, batch if self.pieces.scored else Batch(batch.x))
-            updates = self.pieces.whole(values, total).updates
+            total = self._total(
+                pure, values, batch if self.micro_batches.scored else Batch(batch.x)
+            )
+            updates = self.micro_batches.whole(values, total).updates
             values = [updates.get(index, value) for index, value in enumerate(values)]
             after = [values[index] for index in non_trainable]
-            if self.pieces.scored:
+            if self.micro_batches.scored:
                 patches.enter_context(_passing_scores_on(pure))
                 counted = {i: v for i, v in updates.items() if id(pure.variables[i]) not in given}
                 return (scored_loss(total.losses), counted), after, []
@@ -56,10 +58,10 @@ class PieceLoop:
 
     def _total(self, pure: PureModel, values: list[Any], batch: Batch) -> Forward:
         rows, devices = batch.rows, self.mesh.size
-        count = -(-rows // (self.pieces.rows * devices))
+        count = -(-rows // (self.micro_batches.rows * devices))
         size = min(rows, -(-rows // (count * devices)) * devices)
         full = rows // size
-        pieces = self._proven(pure, batch, {size, rows % size} - {0, rows})
+        micro_batches = self._proven(pure, batch, {size, rows % size} - {0, rows})
 
         halved = set(map(id, internals.weights_cast_to(pure.model, "float16")))
         values = [
@@ -67,22 +69,24 @@ class PieceLoop:
             for variable, value in zip(pure.variables, values, strict=True)
         ]
 
-        def work(piece: Batch, number: Any) -> Any:
+        def work(micro_batch: Batch, number: Any) -> Any:
             def forward() -> Any:
                 """The results to be joined by row, and those to be added up."""
-                part = self.mesh.split(piece)
-                result = pieces.forward(pure, values, part, number, piece.rows / rows)
-                joined = [key for key, merge in pieces.rules.losses.items() if merge == "join"]
+                part = self.mesh.split(micro_batch)
+                result = micro_batches.forward(pure, values, part, number, micro_batch.rows / rows)
+                joined = [
+                    key for key, merge in micro_batches.rules.losses.items() if merge == "join"
+                ]
                 row_terms = {key: result.losses.pop(key) for key in joined}
                 return (*result[:3], row_terms), result[3:]
 
-            # Nothing of a piece is kept for the backward pass, which computes it again.
+            # Nothing of a micro-batch is kept for the backward pass, which computes it again.
             return (
                 float16.with_unrounded_gradients(forward) if halved else jax.checkpoint(forward)()
             )
 
         stacked = batch.map(lambda a: a[: full * size].reshape(full, size, *a.shape[1:]))
-        each = jax.lax.map(lambda piece: work(*piece), (stacked, jnp.arange(full)))
+        each = jax.lax.map(lambda micro_batch: work(*micro_batch), (stacked, jnp.arange(full)))
         by_row = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), each[0])
         sums = jax.tree.map(lambda array: array.sum(0, array.dtype), each[1])
         if full * size < rows:
@@ -92,11 +96,11 @@ class PieceLoop:
         (outputs, masks, logits, row_terms), (terms, updates) = self.mesh.split(by_row), sums
         return Forward(outputs, masks, logits, dict(sorted((terms | row_terms).items())), updates)
 
-    def _proven(self, pure: PureModel, batch: Batch, sizes: set[int]) -> Pieces:
+    def _proven(self, pure: PureModel, batch: Batch, sizes: set[int]) -> MicroBatches:
         """Prove the split for the shapes being traced, on which a layer's Python may branch."""
         if not sizes:
-            return self.pieces
-        rules = prove_split_rules(pure, batch, self.pieces.training, sizes)
+            return self.micro_batches
+        rules = prove_split_rules(pure, batch, self.micro_batches.training, sizes)
         if rules.obstacle:
             raise InputError(
                 f"A batch of {batch.rows} rows cannot be split into micro-batches of "
@@ -104,11 +108,11 @@ class PieceLoop:
                 "layer treat every batch size alike, or pass a micro_batch_size as large as the "
                 "batch."
             )
-        return replace(self.pieces, rules=rules)
+        return replace(self.micro_batches, rules=rules)
 
 
 def _passing_scores_on(pure: PureModel) -> Any:
-    """The "outputs" are the loss and the changes to the metrics, which the pieces have taken."""
+    """The "outputs" are the loss and the changes to the metrics, from the micro-batches."""
 
     def compute_loss(x: Any, y: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         return outputs[0]

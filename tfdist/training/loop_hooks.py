@@ -26,7 +26,7 @@ class Paused(Exception):
         self.reason = reason
 
 
-class Breaks:
+class LoopHooks:
     """These make none."""
 
     def steps_allowed(self) -> int:

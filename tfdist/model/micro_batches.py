@@ -1,7 +1,7 @@
-"""Working a batch in pieces. Each piece starts from the same state, and leaves a `Forward`.
+"""Working a batch in micro-batches. Each starts from the same state, and leaves a `Forward`.
 
-The batch's outputs, masks and logits are the pieces' own, joined. Its losses and updates are the
-pieces' own, added up. So an engine's loop needs to know nothing else about them.
+The batch's outputs, masks and logits are theirs, joined. Its losses and updates are
+theirs, added up. So an engine's loop needs to know nothing else about them.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from tfdist.model.calls import compute_loss, overrides, single_metrics
 from tfdist.model.forward import Forward, PureModel, is_seed
 from tfdist.model.splitting import SplitRules
 
-# Keys in `Forward.losses` of a scored piece: its loss times what that is a mean of, and the latter.
+# Keys in `Forward.losses` of a scored micro-batch: its summed loss, and the divisor of the mean.
 SCORE, COUNT = (-1, 0), (-1, 1)
 # Far from any gap between the seeds that people pick.
-_PIECE_SEED_STRIDE = 32_749
+_MICRO_BATCH_SEED_STRIDE = 32_749
 
 _WEIGHTED_MEAN = "mean_with_sample_weight"
 _MEANS = ("sum_over_batch_size", "mean", _WEIGHTED_MEAN)
@@ -37,7 +37,7 @@ _BY_ROW = {
 
 
 def scores_by_row(model: keras.Model) -> bool:
-    """Whether pieces can take the loss and metrics, so the batch's outputs are never all held."""
+    """Whether each micro-batch can compute its own loss and metrics, and so drop its outputs."""
     loss: Any = getattr(model, "loss", None)
     with suppress(ValueError):  # a name that only `compile` knows
         loss = losses.get(loss) if isinstance(loss, str) else loss
@@ -63,27 +63,27 @@ def _measures_by_row(metric: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Pieces:
+class MicroBatches:
     # The most that a device works on at once.
     rows: int
     rules: SplitRules
     training: bool
-    # Whether a piece takes its own loss and metrics, and hands on no outputs.
+    # Whether a micro-batch takes its own loss and metrics, and hands on no outputs.
     scored: bool
 
     def forward(
-        self, pure: PureModel, values: Sequence[Any], piece: Batch, number: Any, share: Any
+        self, pure: PureModel, values: Sequence[Any], micro_batch: Batch, number: Any, share: Any
     ) -> Forward:
-        """`number` counts the pieces from 0, and `share` is this one's part of the batch's rows."""
-        shift = ops.convert_to_tensor([_PIECE_SEED_STRIDE, 0]) * ops.cast(number, "int32")
+        """`number` counts micro-batches from 0, and `share` is this one's part of the rows."""
+        shift = ops.convert_to_tensor([_MICRO_BATCH_SEED_STRIDE, 0]) * ops.cast(number, "int32")
         values = [
             value + ops.cast(shift, value.dtype) if is_seed(variable) else value
             for variable, value in zip(pure.variables, values, strict=True)
         ]
-        forward = pure.forward(values, piece.x, self.training)
+        forward = pure.forward(values, micro_batch.x, self.training)
         terms = {key: self._weighted(key, term, share) for key, term in forward.losses.items()}
         if self.scored:
-            scores, metric_updates = self._score(pure, values, piece, forward.outputs)
+            scores, metric_updates = self._score(pure, values, micro_batch, forward.outputs)
             terms |= scores
             forward = Forward(None, [None], [None], {}, forward.updates | metric_updates)
         changes = {}
@@ -98,7 +98,7 @@ class Pieces:
         return forward._replace(losses=terms, updates=changes)
 
     def whole(self, values: Sequence[Any], total: Forward) -> Forward:
-        """What one pass over the batch would have left, from the pieces' results put together."""
+        """Combine the micro-batches' results into what one pass over the batch would leave."""
         return total._replace(updates={i: values[i] + each for i, each in total.updates.items()})
 
     def _weighted(self, key: tuple[int, int], term: Any, share: Any) -> Any:
@@ -108,36 +108,38 @@ class Pieces:
         return ops.sum(term) * ops.cast(1 if merge == "sum" else share, term.dtype)
 
     def _score(
-        self, pure: PureModel, values: Sequence[Any], piece: Batch, outputs: Any
+        self, pure: PureModel, values: Sequence[Any], micro_batch: Batch, outputs: Any
     ) -> tuple[dict[tuple[int, int], Any], dict[int, Any]]:
-        model, divisor = pure.model, _divisor(pure.model.loss, piece, outputs)
+        model, divisor = pure.model, _divisor(pure.model.loss, micro_batch, outputs)
         with pure.scope(values) as scope:
-            loss = compute_loss(model, piece, outputs, self.training)
+            loss = compute_loss(model, micro_batch, outputs, self.training)
             if self.training and keras.backend.backend() == "jax":
                 # There Keras's own train_step loses the mask on the way to the metrics.
                 outputs = keras.tree.map_structure(lambda output: output + 0, outputs)
-            model.compute_metrics(piece.x, piece.y, outputs, sample_weight=piece.weights)
+            model.compute_metrics(
+                micro_batch.x, micro_batch.y, outputs, sample_weight=micro_batch.weights
+            )
         count = ops.cast(divisor, loss.dtype)
         return {SCORE: loss * count, COUNT: count}, scope.updates
 
 
 def scored_loss(terms: dict[tuple[int, int], Any]) -> Any:
-    """The batch's loss, from the sums of scored pieces' terms."""
+    """The batch's loss, from the sums of scored micro-batches' terms."""
     loss = ops.divide_no_nan(terms[SCORE], ops.stop_gradient(terms[COUNT]))
     added = [term for key, term in terms.items() if key not in (SCORE, COUNT)]
     return loss + sum(ops.cast(term, loss.dtype) for term in added)
 
 
-def _divisor(loss: Any, piece: Batch, outputs: Any) -> Any:
+def _divisor(loss: Any, micro_batch: Batch, outputs: Any) -> Any:
     """Keras divides by the positions that no mask or `ignore_class` hides, or by their weight."""
     (output,) = keras.tree.flatten(outputs)
     counted = ops.ones(ops.shape(output)[:-1], "float32")
     if (mask := internals.mask_of(output)) is not None:
         counted = counted * ops.cast(mask, "float32")
     if (ignored := (internals.loss_arguments(loss) or {}).get("ignore_class")) is not None:
-        labels = ops.reshape(keras.tree.flatten(piece.y)[0], ops.shape(counted))
+        labels = ops.reshape(keras.tree.flatten(micro_batch.y)[0], ops.shape(counted))
         counted = counted * ops.cast(ops.not_equal(labels, ignored), "float32")
-    weights = keras.tree.flatten(piece.weights)[0]
+    weights = keras.tree.flatten(micro_batch.weights)[0]
     if weights is not None and getattr(loss, "reduction", None) == _WEIGHTED_MEAN:
         shape = (*ops.shape(weights), *[1] * ops.ndim(counted))[: ops.ndim(counted)]
         counted = counted * ops.cast(ops.reshape(weights, shape), "float32")

@@ -16,19 +16,19 @@ import numpy as np
 from tfdist.data.bookmark import Bookmark, global_generators, set_global_generators
 from tfdist.engines.workers import current_worker
 from tfdist.model.calls import Mode
-from tfdist.model.lazy import is_lazy
-from tfdist.training.breaks import SIGTERM_STATUS, Breaks, Pause
+from tfdist.model.unallocated import is_lazy
 from tfdist.training.call import Call
 from tfdist.training.checkpoints import logs as log_files
 from tfdist.training.checkpoints.callback_state import CallbackState
 from tfdist.training.checkpoints.resuming import Storage
 from tfdist.training.checkpoints.step_state import StepState, compiled_with
 from tfdist.training.checkpoints.values import Fetched, digest, is_plain
+from tfdist.training.loop_hooks import SIGTERM_STATUS, LoopHooks, Pause
 from tfdist.training.runner import Runner
 
 
 @dataclass
-class Position:
+class RunPosition:
     """Where a run stands. The loop keeps it up to date."""
 
     epoch: int
@@ -41,7 +41,7 @@ class Position:
     history: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
 
 
-class Keeper(Breaks):
+class Checkpointer(LoopHooks):
     """With no checkpoint_dir it saves nothing, and with no checkpoint it restores nothing."""
 
     def __init__(
@@ -55,8 +55,8 @@ class Keeper(Breaks):
         self._call, (self._training, self._validation) = call, runners
         self._storage, self._identity, self._deadline = storage, identity, deadline
         for runner in filter(None, runners):
-            runner.breaks = self
-        self.at = Position(0)
+            runner.loop_hooks = self
+        self.at = RunPosition(0)
         self._built_for = compiled_with(call.model)
         # These two are made by `begin`, if the run is saved or resumed.
         self._callbacks: CallbackState
@@ -68,10 +68,10 @@ class Keeper(Breaks):
         # What a validation that is broken off must not leave changed.
         self._before_validation: tuple[dict[str, Any], Bookmark] | None = None
 
-    def begin(self, epoch: int) -> Position:
+    def begin(self, epoch: int) -> RunPosition:
         """After `on_train_begin`. `epoch` is where a new run starts."""
         call, storage, saved = self._call, self._storage, self._storage.saved
-        self.at = Position(**saved["position"]) if saved else Position(epoch)
+        self.at = RunPosition(**saved["position"]) if saved else RunPosition(epoch)
         if not (storage.saves or saved):
             return self.at
         runners: dict[Mode, Runner] = {"train": self._training}
