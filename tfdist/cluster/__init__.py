@@ -1,1 +1,1 @@
-"""The processes of a launcher's job: joining them, agreeing among them, and ending together."""
+"""Multi-process jobs: how the ranks connect, agree on decisions and exit together."""

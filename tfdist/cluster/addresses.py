@@ -22,7 +22,7 @@ def family_of(ip: str) -> socket.AddressFamily:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether a name means loopback on every host."""
+    """Return whether `host` is "localhost" or a loopback IP address."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -30,7 +30,7 @@ def is_loopback(host: str) -> bool:
 
 
 def own_ip(host: str) -> str | None:
-    """Return the IP address of this machine that `host` stands for here, if there is one."""
+    """Return the local IP address that `host` resolves to, or None if there is none."""
     for ip in _resolve(host):
         with suppress(OSError), socket.socket(family_of(ip)) as probe:
             probe.bind((ip, 0))
@@ -39,10 +39,10 @@ def own_ip(host: str) -> str | None:
 
 
 def job_ip(host: str, hosts: Sequence[str]) -> str | None:
-    """Return the IP address at which a job on `hosts` reaches this one of them, `host`.
+    """Return the IP address at which the other `hosts` can reach this one, `host`.
 
-    Its name may stand for loopback on the host itself, as on Debian, or for a router's address,
-    as in a container. Then the route to the other hosts shows the interface.
+    The name may resolve to loopback locally, as on Debian, or to a router's address, as in a
+    container. The route to the other hosts then identifies the interface.
     """
     named = own_ip(host)
     if named and not is_loopback(named):
@@ -56,7 +56,7 @@ def job_ip(host: str, hosts: Sequence[str]) -> str | None:
 
 
 def bypass_proxy(hosts: Iterable[str]) -> None:
-    """Have gRPC dial these hosts directly. It would send even loopback through `http_proxy`."""
+    """Make gRPC dial these hosts directly. By default even loopback goes through `http_proxy`."""
     # gRPC reads no_proxy only if its own variable is unset.
     listed = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
     names = dict.fromkeys(filter(None, [*listed.split(","), *hosts]))

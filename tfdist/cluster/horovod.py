@@ -14,15 +14,18 @@ from tfdist.hardware.launcher import MPI_YIELDS, Job
 
 
 def start(job: Job, team: Team) -> str | None:
-    """Why Horovod cannot run, if it cannot. `hvd.init` waits for all, so all must have loaded."""
+    """Initialize Horovod. Return the reason if it cannot run, or None.
+
+    `hvd.init` waits for every rank, so the ranks first confirm that they all imported it.
+    """
     try:
         hvd, failure = _horovod(), None
     except Exception as error:  # a broken build raises anything at all
         failure = f"on rank {job.rank}, {' '.join(str(error).split()).rstrip('.')}"
     if failure := next(filter(None, team.gather("loading Horovod", failure)), None):
         return failure
-    # Its thread collects tensors to fuse for a cycle of 1 ms. Ours come fused, so that is pure
-    # delay. With no pause the thread spins, which costs the step nothing only if it yields.
+    # Horovod waits 1 ms a cycle to fuse tensors. Ours are already fused, so that is pure delay.
+    # With no wait its thread spins, which is free only if MPI yields the CPU.
     if job.launcher == "Open MPI" and os.environ.get(MPI_YIELDS) == "1":
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "0")
     hvd.init()
@@ -32,7 +35,7 @@ def start(job: Job, team: Team) -> str | None:
 
 
 def all_sum(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
-    """Ranks pair their sums by `name`."""
+    """Sum a tensor over all ranks. Horovod matches the ranks' tensors by `name`."""
     hvd = _horovod()
     with tf.device(device if hvd.nccl_built() else "CPU:0"):
         return hvd.allreduce(value, op=hvd.Sum, name=name, ignore_name_scope=True)

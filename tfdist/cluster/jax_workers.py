@@ -1,4 +1,4 @@
-"""The cluster of `jax.distributed`."""
+"""Starting `jax.distributed` across the ranks, and broadcasting over it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jax.extend.backend import register_backend_factory
 
 from tfdist.cluster.addresses import port_of, with_port
 
-# That service swallows SIGTERM. JAX 0.7 cannot turn it off, so the handler is put back too.
+# The preemption service swallows SIGTERM. JAX 0.7 cannot disable it, so we restore the handler too.
 _PREEMPTION = "jax_enable_preemption_service"
 _INDEX, _WAIT_MILLISECONDS = "tfdist/process_index/{}", 600_000
 _indices: list[int] = []
@@ -42,7 +42,7 @@ def start(addresses: list[str], rank: int, ip: str) -> None:
 
 
 def process_indices() -> list[int]:
-    """JAX's number for each rank's process, in the order of the ranks."""
+    """Return each rank's JAX process index, in rank order."""
     return list(_indices or range(jax.process_count()))
 
 
@@ -66,7 +66,7 @@ def _initialize(addresses: list[str], rank: int, ip: str) -> None:
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
 
-    def make_cpu_client() -> Any:  # by default Gloo listens on what the host's name stands for
+    def make_cpu_client() -> Any:  # by default Gloo listens on the host name's address
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(_store(), hostname=ip))
 
     if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":

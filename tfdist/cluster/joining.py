@@ -1,6 +1,6 @@
-"""Joining the job that a launcher started, once a process, by every way that works.
+"""Joining the launcher's job, once per process, for every strategy that can work.
 
-`setup` comes before anyone names a strategy, so it prepares them all. On the TensorFlow backend,
+`setup` runs before a strategy is chosen, so it prepares them all. On the TensorFlow backend,
 multi_worker and the mesh open their ports only when they run.
 """
 
@@ -33,19 +33,24 @@ _MPI_ABIS = {"Open MPI": "openmpi", "MPICH": "mpich"}
 
 @dataclass
 class Membership:
+    """The result of joining a job: the team of ranks, and what joining revealed."""
+
     team: Team = field(default_factory=Team)
     # Values for the fields of `Hardware`.
     facts: dict[str, Any] = field(default_factory=dict)
 
 
 def joined_hardware(backend: str) -> Hardware:
-    """`detect_hardware`, with what joining has shown."""
+    """Join the job, and return `detect_hardware`'s result plus what joining revealed."""
     facts = join(backend).facts  # first, because detection starts the backend
     return replace(detect_hardware(backend), **facts)
 
 
 def join(backend: str) -> Membership:
-    """Waits for every rank. What cannot work is left to the checks, which name the fix."""
+    """Join the launcher's job, if there is one, and wait for every rank.
+
+    A strategy that cannot work is only recorded here. The checks report it, with the fix.
+    """
     job = launcher.current_job()
     return _join(backend, job) if job.size > 1 else Membership()
 
@@ -73,7 +78,7 @@ def start_mesh() -> None:
 def _join(backend: str, job: launcher.Job) -> Membership:
     machine = replace(describe_machine(), backend=backend)
     os.environ.setdefault(launcher.MPI_YIELDS, "1")  # see `horovod.start`
-    if job.rank:  # the chief shows the same ones
+    if job.rank:  # the chief shows the same warnings
         warnings.filterwarnings("ignore", category=TfdistWarning, append=True)
     try:
         devices_module(backend).pin_gpu(launcher.local_rank(job), len(machine.gpus))
@@ -136,7 +141,7 @@ def _can_start_mesh(machine: Hardware) -> bool:
     return installed and (sys.modules.get("jax") is None or _workers("jax").can_start())
 
 
-# The team, its way to broadcast much data, and what kept the framework's cluster from starting.
+# The team, its broadcast for bulk data, and why the framework's cluster did not start, or None.
 _Started = tuple[Ranks | None, links.Broadcast, str | None]
 
 
@@ -185,7 +190,7 @@ def _start_cluster(workers: ModuleType, job: launcher.Job, team: Team) -> bool:
 
 
 def _prepare_network(job: launcher.Job, hosts: list[str]) -> str:
-    """Keep gRPC from any proxy, and return the one IP address on which this rank is to listen."""
+    """Bypass any proxy for gRPC, and return the one IP address that this rank should listen on."""
     addresses.bypass_proxy(hosts)
     ip = addresses.job_ip(hosts[job.rank], hosts)
     if ip is None:

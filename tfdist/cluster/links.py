@@ -19,9 +19,9 @@ from tfdist.errors import JobError
 from tfdist.hardware.launcher import Job
 from tfdist.packing import pack, unpack
 
-# By the rank at the other end: every other one for the chief, and the chief for the others.
+# Connections by peer rank. The chief has one to every other rank; the others, one to the chief.
 Links = dict[int, Connection]
-# Hands the chief's bytes to every rank. All pass `INVITATION_BYTES` of them.
+# Returns the chief's bytes on every rank. All ranks must pass the same number of bytes.
 Broadcast = Callable[[bytes], bytes]
 
 _INVITATION = struct.Struct("!256sH16s")  # the chief's host, its port, and a secret
@@ -35,7 +35,7 @@ _HOST_FIX = (
 
 
 def connect(job: Job, host: str, broadcast: Broadcast, count: int) -> list[Links]:
-    """`count` sets of links, so that each thread has its own."""
+    """Connect every rank to the chief. Return `count` sets of links, one for each thread."""
     links = _accept(job, host, broadcast, count) if job.rank == 0 else _dial(job, broadcast, count)
 
     def close() -> None:  # a loader's worker would keep a dead rank's links open
@@ -70,7 +70,7 @@ def receive(link: Connection) -> Any:
 
 
 def _listen(host: str) -> socket.socket:
-    """Listen on a free port, on every interface only if the name does not show the right one."""
+    """Listen on a free port of `host`'s interface, or of all if the name does not identify one."""
     ip = own_ip(host)
     if ip is None or is_loopback(ip) != is_loopback(host):
         ip = "::" if ":" in host else "0.0.0.0"

@@ -1,4 +1,4 @@
-"""Taking over the listening socket of a server in this process, to move it and to open it late.
+"""Taking over an in-process server's listening socket, to rebind it and to delay opening it.
 
 TensorFlow's server listens on every interface, with no setting for that, and must start before
 the first tensor is made, which is before anyone has chosen a strategy. Linux lets a socket whose
@@ -17,7 +17,7 @@ from tfdist.cluster.addresses import family_of
 
 
 def can_move() -> bool:
-    """Whether this system lets a listening socket be bound again."""
+    """Return whether this system lets a listening socket be bound again."""
     if sys.platform != "linux":
         return False
     with suppress(OSError), socket.create_server(("127.0.0.1", 0)) as probe:

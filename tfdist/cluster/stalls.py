@@ -1,26 +1,26 @@
-"""Telling who holds a job up, from what each rank last said that it was doing."""
+"""Finding the rank that stalls a job, from each rank's last reported status."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-# Outside tfdist; in work that needs no other rank; in a call's Python; in a compiled run of
-# steps; waiting for the other ranks.
+# away: outside tfdist. alone: in work that needs no other rank. busy: in a call's Python code.
+# stepping: in a compiled run of steps. waiting: waiting for the other ranks.
 Activity = Literal["away", "alone", "busy", "stepping", "waiting"]
 
 # A rank reports several times in this span, unless it is frozen.
 _SILENT_SECONDS = 2.0
-# A run in which nobody can be blamed is, as a rule, being compiled.
+# A long step with no rank to blame is usually compiling.
 _COMPILING_SECONDS = 900.0
 _LEAST_PATIENCE_SECONDS = 15.0
 
 
 class Status(NamedTuple):
     activity: Activity
-    seconds: float  # for which it has done that
-    exchanges: int = 0  # that its steps have begun; the rank with the fewest is the one awaited
-    silence: float = 0.0  # seconds since it said so
+    seconds: float  # spent in this activity
+    exchanges: int = 0  # collectives started; the others wait for the rank with the fewest
+    silence: float = 0.0  # seconds since this status was received
 
 
 class Stall(NamedTuple):
@@ -52,7 +52,7 @@ def find_stall(statuses: Mapping[int, Status], timeout: float) -> Stall | None:
     }
     for cause, ranks in suspects.items():
         if ranks:
-            # Outside a call the script is the user's, and may take as long as it likes.
+            # Outside a call the user's script runs, and may take any time.
             overdue = seconds > timeout + max(timeout, _LEAST_PATIENCE_SECONDS)
             names = " and ".join(f"rank {rank}" for rank in ranks[:8])
             return Stall(

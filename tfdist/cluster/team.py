@@ -1,4 +1,4 @@
-"""How the ranks of a call decide together. All of it is for the main thread, in lockstep."""
+"""Joint decisions among ranks. Every rank makes the same calls in order, on its main thread."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tfdist.cluster.stalls import Activity
 from tfdist.cluster.watch import Watch
 from tfdist.errors import JobError
 
-# From every rank's value to every rank's answer.
+# Maps the list of every rank's value to the list of every rank's answer.
 Decide = Callable[[list[Any]], Sequence[Any]]
 
 _EVERY_RANK = (
@@ -24,17 +24,20 @@ _EVERY_RANK = (
 
 
 class Team:
-    """A process that works alone. The loop need not know whether it does."""
+    """The interface for coordinating ranks, implemented here for a single process."""
 
     rank, size = 0, 1
 
     def consult(self, topic: str, value: Any, decide: Decide) -> Any:
-        """This rank's answer. `decide` runs on the chief, and `topic` says what is going on."""
+        """Send `value` to the chief, which runs `decide` on all values; return this rank's answer.
+
+        `topic` names the exchange, to detect and report ranks that are out of step.
+        """
         return decide([value])[0]
 
     @contextmanager
     def call(self, stall_timeout: float | None = None) -> Iterator[None]:
-        """Round a call that the ranks make together. With no timeout, the last one holds."""
+        """Wrap a call that all ranks make. Without `stall_timeout`, the previous one applies."""
         yield
 
     @contextmanager
@@ -43,11 +46,11 @@ class Team:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Round work that needs no other rank, and may keep them waiting as long as it takes."""
+        """Wrap work that needs no other rank, and may keep the others waiting indefinitely."""
         yield
 
     def broadcast(self, data: bytes) -> bytes:
-        """The chief's bytes, by the engine's fast route. Every rank passes as many."""
+        """Return the chief's bytes, sent by the bulk transport. All ranks pass the same length."""
         return data
 
     def gather(self, topic: str, value: Any) -> list[Any]:
@@ -61,7 +64,7 @@ class Team:
         return self.agree(topic, value if self.rank == 0 else None, lambda values: values[0])
 
     def require_same(self, what: str, facts: Mapping[str, Any], fix: str) -> None:
-        """Raise on every rank if one's `facts` are not the chief's."""
+        """Raise JobError on every rank if any rank's `facts` differ from the chief's."""
         if self.size > 1 and (
             difference := self.agree(f"comparing {what}", dict(facts), first_difference)
         ):
@@ -78,6 +81,8 @@ def first_difference(facts: list[dict[str, Any]]) -> str | None:
 
 
 class Ranks(Team):
+    """A team of several processes, which coordinate through the chief over TCP."""
+
     def __init__(self, rank: int, size: int, peers: links.Links, watch: Watch) -> None:
         self.rank, self.size, self._peers, self._watch = rank, size, peers, watch
         self._calls = 0
@@ -101,7 +106,7 @@ class Ranks(Team):
     @contextmanager
     def call(self, stall_timeout: float | None = None) -> Iterator[None]:
         watch = self._watch
-        if watch.call is not None:  # made by a callback
+        if watch.call is not None:  # a nested call, from a callback
             yield
             return
         self._calls += 1
@@ -131,7 +136,10 @@ class Ranks(Team):
             yield
 
     def start(self, bulk: links.Broadcast) -> None:
-        """Call it once the frameworks have started, so that leaving precedes their shutdown."""
+        """Set the bulk broadcast, and arrange to wait for the other ranks at exit.
+
+        Call it after the frameworks have started, so that the wait precedes their shutdown.
+        """
         self._bulk = bulk
         atexit.register(self._watch.leave)
 
@@ -157,14 +165,14 @@ class Ranks(Team):
     def _receive(self, peer: int, topic: str) -> Any:
         link = self._peers[peer]
         while True:
-            # Looked up first: what the peer sent before it failed or left is still to be read.
+            # Checked first: what the peer sent before it failed or left must still be read.
             trouble = self._trouble(peer)
             message = self._early.pop(peer, None)
             if message is None and link.poll(0.1):
                 try:
                     message = links.receive(link)
                 except (EOFError, OSError):
-                    time.sleep(0.2)  # for the watch to hear why
+                    time.sleep(0.2)  # gives the watch thread time to learn the cause
                     raise self._stopped(self._trouble(peer) or f"rank {peer} has died.") from None
             if message and message[0] == self._calls:
                 break

@@ -1,4 +1,4 @@
-"""The cluster of a MultiWorkerMirroredStrategy, and sums over its workers."""
+"""Starting TensorFlow's multi-worker cluster, and collectives over its workers."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def start(addresses: list[str], rank: int, ip: str) -> None:
 
 
 def _start_server(cluster: dict[str, list[str]], kind: str, index: int) -> None:
-    """Do as MultiWorkerMirroredStrategy does, but for its heartbeats, which need an open port."""
+    """Start the server as MultiWorkerMirroredStrategy does, minus heartbeats, which need a port."""
     runtime = context.context()
     runtime.configure_collective_ops(
         collective_leader=f"/job:{'chief' if 'chief' in cluster else 'worker'}/replica:0/task:0",
@@ -76,7 +76,7 @@ def _start_server(cluster: dict[str, list[str]], kind: str, index: int) -> None:
 
 
 def all_sum(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
-    """Exchanges must run one after another, in one order on all ranks."""
+    """Sum a tensor over the ranks. All must run their collectives one by one, in one order."""
     with tf.device(device):
         arguments = _arguments(value, device, gathers=False)
         return tf.raw_ops.CollectiveReduceV2(**arguments, merge_op="Add", final_op="Id")
@@ -90,7 +90,7 @@ def all_gather(value: tf.Tensor, name: str, device: str) -> tf.Tensor:
 def _arguments(value: tf.Tensor, device: str, gathers: bool) -> dict[str, Any]:
     if _unopened:  # ranks that come first wait for the leader's port
         _unopened.pop().open()
-    # TensorFlow ties an instance's key to one kind of exchange of one shape, so they make the key.
+    # TensorFlow ties an instance key to one kind and shape of collective, so derive it from those.
     kind = _DTYPES.index(value.dtype) + len(_DTYPES) * gathers
     number = tf.size(value, tf.int64) * 2 * len(_DTYPES) + kind
     return {

@@ -1,7 +1,7 @@
 """A thread on each rank that notices a failed, dead or stalled rank, and ends the job.
 
-The main thread cannot: it may be inside a collective, where nothing interrupts it. The chief's
-thread passes on what it hears.
+The main thread cannot do this: it may be inside a collective, which nothing interrupts. The chief's
+thread relays messages between the other ranks.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tfdist.cluster import links
 from tfdist.cluster.stalls import Activity, Status, find_stall
 
 _BEAT_SECONDS = 0.5
-# For the main thread to raise by itself, or to finish printing, before the process is ended.
+# Time for the main thread to raise by itself, or to finish printing, before the process is ended.
 _FAILURE_GRACE_SECONDS, _DEATH_GRACE_SECONDS = 10.0, 2.0
 
 
@@ -34,7 +34,7 @@ class Watch:
         self.timeout = 300.0
         self.activity: tuple[Activity, float] = "away", time.monotonic()
         self.count_exchanges: Callable[[], int] = int
-        # Set by this one. Failures are by the number of the call.
+        # Set by the watch thread. Failures are keyed by call number.
         self.failures: dict[int, tuple[str, float]] = {}
         self.death: tuple[str, float] | None = None
         self.left: set[int] = set()
@@ -48,7 +48,7 @@ class Watch:
         with self._sending:
             for peer, link in list(self._peers.items()):
                 if peer != but:
-                    with suppress(OSError):  # reading from it will tell
+                    with suppress(OSError):  # the next read detects a dead peer
                         links.send(link, message)
 
     def _run(self) -> None:
@@ -96,7 +96,7 @@ class Watch:
         statuses = {
             peer: status._replace(silence=now - heard_at)
             for peer, (status, heard_at) in self._heard.items()
-            # Another rank judges only a chief that has gone silent.
+            # Other ranks check only the chief, and only once it has gone silent.
             if self._rank == 0 or now - heard_at > self.timeout
         }
         stall = find_stall({**statuses, self._rank: own}, self.timeout) if statuses else None
@@ -126,7 +126,7 @@ class Watch:
             self._exit(cause)
 
     def _exit(self, cause: str) -> NoReturn:
-        """With no clean-up, since MPI's would wait for the other ranks."""
+        """Notify the other ranks and exit with no clean-up, since MPI's would wait for them."""
         try:
             self.announce("dead", cause)
             sys.stderr.flush()
@@ -135,10 +135,10 @@ class Watch:
             os._exit(1)
 
     def leave(self) -> None:
-        """Wait for the other ranks: the frameworks take a process that ends early for dead.
+        """Wait for all ranks to finish, since the frameworks treat an early exit as a crash.
 
         Python hides the status of `sys.exit` from `atexit`, so a rank that exits with a failure
-        waits too. A rank that needs it stops at once.
+        waits too. Any rank that still needs this one stops at once.
         """
         if os.getpid() != self._pid:
             return
@@ -155,7 +155,7 @@ class Watch:
 
 
 def _uncaught_exception() -> BaseException | None:
-    """The exception that has ended the script, which the interpreter has printed by now."""
+    """Return the already printed exception that ended the script, or None."""
     error: BaseException | None = getattr(sys, "last_value", None)
     if error is None or error.__traceback__ is None or hasattr(sys, "ps1"):
         return None
