@@ -1,4 +1,4 @@
-"""Plain values and arrays as JSON and raw bytes, for checkpoints and for messages between ranks.
+"""Serializing plain values and arrays as JSON and raw bytes, for checkpoints and between ranks.
 
 Unlike a pickle, what is read back can only be data.
 """
@@ -25,9 +25,10 @@ Summary = tuple[int, list[float], list[float]]
 
 
 def pack(value: Any, store: Callable[[np.ndarray], int]) -> Any:
-    """What `json.dumps` can write. `store` keeps an array's bytes, and returns a number for them.
+    """Convert `value` to a form that `json.dumps` can write.
 
-    Raises TypeError for a value that is not plain data.
+    `store` keeps an array's bytes, and returns an id for them. Raises TypeError for a value that is
+    not plain data.
     """
     if isinstance(value, np.generic):  # before float, of which float64 is a subclass
         return {"scalar": pack(np.asarray(value), store)}
@@ -53,7 +54,7 @@ def pack(value: Any, store: Callable[[np.ndarray], int]) -> Any:
 
 
 def unpack(packed: Any, load: Callable[[int], Any]) -> Any:
-    """`load` returns the bytes that `store` kept."""
+    """Reverse `pack`. `load` takes an id from `store`, and returns the stored bytes."""
 
     def array(number: int, dtype: str, shape: list[int]) -> np.ndarray:
         return np.frombuffer(load(number), dtype).reshape(shape).copy()
@@ -62,7 +63,7 @@ def unpack(packed: Any, load: Callable[[int], Any]) -> Any:
 
 
 def unpack_with(packed: Any, array: Callable[[int, str, list[int]], Any]) -> Any:
-    """Unpack, with `array(number, dtype, shape)` in the place of each array."""
+    """Reverse `pack`, calling `array(number, dtype, shape)` to make each array."""
     if not isinstance(packed, dict):
         return packed
     inner = partial(unpack_with, array=array)
@@ -86,7 +87,7 @@ def unpack_with(packed: Any, array: Callable[[int, str, list[int]], Any]) -> Any
 
 
 def fingerprint(arrays: Iterable[Any]) -> int:
-    """A checksum of shapes and values. Of an array over 64 MiB it reads evenly spaced rows."""
+    """Return a checksum of shapes and values, using evenly spaced rows of arrays over 64 MiB."""
     total = 0
     for array in arrays:
         total = zlib.crc32(f"{tuple(array.shape)}".encode(), total)
@@ -123,7 +124,7 @@ def summarize(array: Any, groups: int = 32) -> Summary:
 
 
 def alike(first: Sequence[Summary], second: Sequence[Summary], tolerance: float = 1e-5) -> bool:
-    """Whether the summarized arrays are equal, but for a relative `tolerance` in their floats."""
+    """Return whether the summarized arrays are equal, within a relative `tolerance` for floats."""
     return len(first) == len(second) and all(
         a[0] == b[0]
         and len(a[1]) == len(b[1])
@@ -133,7 +134,7 @@ def alike(first: Sequence[Summary], second: Sequence[Summary], tolerance: float 
 
 
 def _weights(start: int, count: int) -> np.ndarray:
-    """Scrambled numbers of either sign and of size 0.5 to 1, the same on every machine."""
+    """Return scrambled numbers of either sign and size 0.5 to 1, the same on every machine."""
     bits = np.arange(start + 1, start + count + 1, dtype=np.uint64)
     for _ in range(3):
         bits = (bits ^ (bits >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)

@@ -1,4 +1,4 @@
-"""Data that is all there: NumPy arrays, tensors, pandas frames and series."""
+"""In-memory data: NumPy arrays, tensors, pandas frames and series."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tfdist.data.convert import take_rows, to_arrays
 from tfdist.data.source import DEFAULT_BATCH_SIZE, Reading, Source, check_rows
 from tfdist.errors import InputError
 
-# The bytes that an array takes on a device, from its shape and the size of a value.
+# Returns an array's bytes on a device, given its shape and item size.
 ArrayBytes = Callable[[Sequence[int], int], int]
 
 
@@ -56,7 +56,11 @@ class ArraySource(Source):
     def __init__(
         self, table: Batch, reading: Reading, given: Batch | None = None, from_split: bool = False
     ) -> None:
-        """`given` is what the table was made from. `from_split` marks a validation_split's part."""
+        """Batch the rows of `table`.
+
+        `given` is the user's data that the table was converted from. `from_split` marks either part
+        of a `validation_split`.
+        """
         self.table = reading.prepare(table)
         # The table, or the copies that stand in for arrays that a callback may change.
         self._current = self.table
@@ -86,12 +90,12 @@ class ArraySource(Source):
         return self._current.map(_to_floatx)
 
     def freeze(self) -> None:
-        """Read a copy from now on, as Keras does on TensorFlow."""
+        """Switch to reading a copy of the arrays, as Keras does on TensorFlow."""
         self._current = self.table.map(_copied)
 
     def reread(self) -> None:
-        """Cast the arrays again, as Keras does for each pass on JAX. Others are read in place."""
-        if self._from_split:  # whose casts Keras makes only once
+        """Recast the arrays, as Keras does each pass on JAX. Uncast arrays are read in place."""
+        if self._from_split:  # Keras casts the parts of a split only once
             self._current = self.cast_table()
             return
         table = self.table
@@ -100,7 +104,7 @@ class ArraySource(Source):
         self._current = table.map(_to_floatx)
 
     def fits_in(self, limit: int, array_bytes: ArrayBytes = dense_bytes) -> bool:
-        """Whether the table is dense, and takes no more than `limit` bytes as it is trained on."""
+        """Return whether the table is dense and, once cast, takes at most `limit` bytes."""
         arrays = self.example.arrays()
         if not all(isinstance(array, np.ndarray) for array in arrays):
             return False
@@ -113,7 +117,7 @@ def _copied(array: np.ndarray) -> np.ndarray:
 
 
 def _to_floatx(array: Any) -> Any:
-    """Keras's cast of float arrays; done late, so that a streamed table is never copied whole."""
+    """Cast floats to `floatx` as Keras does, but late: a streamed table is never copied whole."""
     if isinstance(array, np.ndarray) and array.dtype.kind == "f":
         return array.astype(keras.config.floatx(), copy=False)
     return array

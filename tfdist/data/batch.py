@@ -1,4 +1,4 @@
-"""The two shapes in which data reaches an engine."""
+"""`Batch` and `Block`, the two forms in which data reaches an engine."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def unpack(cls, element: Any) -> Batch:
-        """Read `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
+        """Make a batch from `x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
         if not isinstance(element, tuple | list):
             return cls(element)
         if not 1 <= len(element) <= 3:
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
         return [array for array in keras.tree.flatten(self) if array is not None]
 
     def holding(self, arrays: Iterable[Any]) -> Batch:
-        """The same nesting, with these in the place of `arrays()`."""
+        """Return a batch of the same structure, with `arrays` in place of `self.arrays()`."""
         given = iter(arrays)
         leaves = [None if leaf is None else next(given) for leaf in keras.tree.flatten(self)]
         return keras.tree.pack_sequence_as(self, leaves)
@@ -60,7 +60,7 @@ PART_NAMES = ("x", "y", "sample_weight")
 
 
 def named_leaves(name: str, nest: Any) -> Iterator[tuple[str, Any]]:
-    """Each array of a nest with the expression that reaches it, such as `y["price"]`."""
+    """Yield (name, array) for each array of a nest, with names such as `y["price"]`."""
     for path, leaf in keras.tree.flatten_with_path(nest):
         if leaf is not None:
             yield name + "".join(subscript(key) for key in path), leaf
@@ -71,13 +71,13 @@ def subscript(key: object) -> str:
 
 
 class Share(NamedTuple):
-    """Stands for a global batch's `x` on a rank that holds only its own rows of it."""
+    """One rank's rows of a global batch's `x`, used in place of the whole `x`."""
 
     own: Any
 
 
-# What a step wants of `x` where the ranks each hold a part: all rows, or a `Share` if all parts
-# have one shape.
+# The form of `x` that a step needs when each rank holds a part: all rows, or a `Share` if all parts
+# have the same shape.
 Wants = Literal["whole", "even share"]
 
 
@@ -97,7 +97,7 @@ class Block:
 
     @property
     def rows(self) -> int:
-        """Of each batch."""
+        """The number of rows in each batch."""
         if self.order is None:
             return self.table.rows
         return int((*self.order.shape[1:], *self.table.arrays()[0].shape[1:])[0])

@@ -22,7 +22,7 @@ from tfdist.data.source import Source
 # Stacking costs a copy and saves a call from Python, so it pays only for small batches.
 _STACK_BYTES = 2 << 20
 _STACK_BATCHES = 64
-# A slow loader hands over what it has, so that the device and the progress bar keep moving.
+# After this long a partial stack is sent, so that the device and the progress bar keep moving.
 _STACK_SECONDS = 0.1
 
 
@@ -33,11 +33,11 @@ class Place(Protocol):
 
 class Pass(Protocol):
     def take(self, limit: int | None) -> Iterator[Block]:
-        """The next `limit` batches, or as many as are left. Reads no further than that."""
+        """Yield the next `limit` batches, or all that are left, in blocks. Read no further."""
 
 
 class ResidentPass:
-    """Arrays that stay on the device: an epoch sends only their order."""
+    """A pass over arrays that stay on the device, so that an epoch sends only the row order."""
 
     def __init__(
         self, source: ArraySource, table: Batch, epoch: int, place: Place, position: int
@@ -66,14 +66,14 @@ class Delivery:
     place: Place
     # The most batches in one block.
     most: int = sys.maxsize
-    # Asked during a long wait for a batch.
+    # Polled during a long wait for a batch; True abandons the wait.
     gives_up: Callable[[], bool] = lambda: False
-    # Whether another thread reads. That overlaps with the steps, and lets a wait be given up.
+    # Whether a background thread reads, which overlaps with the steps and lets a wait be abandoned.
     threaded: bool = True
 
 
 class StreamedPass:
-    """Batches that are read, stacked and sent to the device while it works on earlier ones."""
+    """A pass that reads, stacks and sends batches while the device works on earlier ones."""
 
     def __init__(self, batches: Iterator[Batch], delivery: Delivery) -> None:
         self._batches, self._delivery, self._place = batches, delivery, delivery.place
@@ -94,7 +94,7 @@ class StreamedPass:
         for _, alike in itertools.groupby(batches, _layout):
             stacking = False
             while members := gather(alike, self._capacity, self._is_due):
-                # Once begun, stacking goes on: which program runs a batch must not hang on timing.
+                # Once started, keep stacking: which program runs a batch must not depend on timing.
                 stacking = stacking or len(members) > 1
                 yield self._stacked(members) if stacking else self._lone(members[0])
 
@@ -108,7 +108,7 @@ class StreamedPass:
         return self._filled(stack, self._capacity(members[0]))
 
     def _filled(self, stack: Batch, size: int) -> Block:
-        """Every stack of a shape has one size, or XLA would compile each. Filler is never run."""
+        """Pad a stack to `size` batches, so that XLA compiles one shape. The padding never runs."""
         count = stack.rows
         if count < size:
             stack = stack.map(lambda array: array[np.minimum(np.arange(size), count - 1)])
@@ -122,7 +122,7 @@ class StreamedPass:
 
 
 class StackedPass(StreamedPass):
-    """A pass over a source that stacks batches itself, so that Python sees one of each stack."""
+    """A pass over a source that stacks its own batches, so Python handles only one per stack."""
 
     def __init__(
         self,
@@ -147,7 +147,7 @@ class StackedPass(StreamedPass):
 def gather(
     batches: Iterator[Batch], capacity: Callable[[Batch], int], is_due: Callable[[float], bool]
 ) -> list[Batch]:
-    """As many as one stack holds, or fewer once they are due."""
+    """Read as many batches as one stack holds, or fewer once `is_due(elapsed seconds)`."""
     members, began = list(itertools.islice(batches, 1)), time.monotonic()
     for batch in itertools.islice(batches, capacity(members[0]) - 1 if members else 0):
         members.append(batch)

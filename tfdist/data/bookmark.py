@@ -1,4 +1,4 @@
-"""How far the data has been read, and bringing it back there in another process."""
+"""Recording the read position in the data, and restoring it in another process."""
 
 from __future__ import annotations
 
@@ -18,17 +18,19 @@ from tfdist.packing import Summary, alike, fingerprint, summarize
 
 @dataclass
 class Bookmark:
+    """A position in the data, with what is needed to replay up to it and to verify the replay."""
+
     # For each epoch so far: its number, whether it began a pass, and the batches that it took.
     epochs: list[tuple[int, bool, int]] = field(default_factory=list)
     # Whether the last of those epochs has ended, and its pass too.
     epoch_ended: bool = True
     pass_ended: bool = True
-    # As the latest pass began: the checksum of its first batch, and the global generators.
+    # From the start of the latest pass: its first batch's checksum, and the global RNG states.
     first_batch: int | None = None
     generators: Any = None
-    # Summaries of some batches of the latest pass. None, as with no checkpoints, takes none.
+    # Summaries of some batches of the latest pass. None turns sampling off, as without checkpoints.
     samples: list[list[Summary]] | None = None
-    # Set by `replay`, if the data has not come as it did.
+    # Set by `replay` if the data differs from the saved run's.
     differs: bool = False
 
     @property
@@ -47,16 +49,17 @@ class Bookmark:
     def _note(self, samples: list[list[Summary]], index: int, batch: Batch) -> Batch:
         if index == 0:
             self.first_batch = fingerprint(batch.arrays())
-        # The first 32, and then 16 to each doubling: no gap is over 1/16 of what came before it.
+        # Sample the first 32, then 16 per doubling: no gap exceeds 1/16 of the batches before it.
         if index % (1 << max(0, index.bit_length() - 5)) == 0:
             samples.append([summarize(array, groups=4) for array in batch.arrays()])
         return batch
 
 
 def replay(source: Source, mark: Bookmark) -> Iterator[Batch]:
-    """Do to the source what the bookmarked run did. Returns the rest of the latest pass.
+    """Repeat the bookmarked run's reads of `source`, and return the rest of the latest pass.
 
-    A pass before that is only begun, which is what moves a `tf.data` shuffle on.
+    Earlier passes are only started, which is enough to advance a `tf.data` shuffle. A generator is
+    read through all of them.
     """
     latest = len(mark.epochs) - len(mark.latest_pass)
     batches: Iterator[Batch] = iter(())
@@ -83,7 +86,7 @@ def replay(source: Source, mark: Bookmark) -> Iterator[Batch]:
 
 
 def global_generators() -> Any:
-    """Python's and NumPy's, from which loaders and callbacks draw."""
+    """Return Python's and NumPy's global RNG states, which loaders and callbacks draw from."""
     version, words, gauss = random.getstate()
     return (version, np.array(words, "uint32"), gauss), np.random.get_state(legacy=False)
 

@@ -1,4 +1,4 @@
-"""`class_weight`, for one output or for each of several, as sample weights."""
+"""Converting `class_weight`, for one output or for several, to sample weights."""
 
 from __future__ import annotations
 

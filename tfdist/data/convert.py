@@ -1,4 +1,4 @@
-"""Whatever holds a user's numbers or text, as arrays; and what is wrong with the cells."""
+"""Converting a user's numbers or text to arrays, and reporting invalid cells."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CELLS_SCANNED_AT_ONCE = 1 << 22
 
 
 def to_arrays(batch: Batch, *, prefix: str = "", warn_non_finite: bool = False) -> Batch:
-    """Keep the nesting, and make each leaf a NumPy array or a ragged or sparse one."""
+    """Convert each leaf to a NumPy array, or a ragged or sparse one, keeping the nesting."""
 
     def convert(value: Any, name: str) -> Any:
         if value is None:
@@ -70,7 +70,7 @@ def take_rows(array: Any, rows: np.ndarray) -> Any:
 
 
 def text_error(array: np.ndarray, name: str, columns: Sequence[Any] | None = None) -> InputError:
-    """The error for text where numbers belong. It points at the cell most likely to blame."""
+    """Return the error for text in numeric data, naming the cell most likely at fault."""
     texts = [index for index, cell in np.ndenumerate(array) if isinstance(cell, str | bytes)]
     index = next((i for i in texts if not _reads_as_number(array[i])), texts[0])
     text = np.asarray(array[index]).item()
@@ -82,7 +82,7 @@ def text_error(array: np.ndarray, name: str, columns: Sequence[Any] | None = Non
 
 
 def _is_plain_values(value: Any) -> bool:
-    """Whether a list spells out an array, as in [[1, 2], [3, 4]], and is no nest of arrays."""
+    """Return whether a list is an array literal, like [[1, 2], [3, 4]], not a nest of arrays."""
     while isinstance(value, tuple | list):
         if not value:
             return True
@@ -152,7 +152,7 @@ def _from_objects(array: np.ndarray, name: str, columns: Sequence[Any] | None) -
 
 
 def _from_foreign_sparse(value: Any) -> Any:
-    """JAX's sparse array, or TensorFlow's, in a form that the backend in use takes."""
+    """Convert a JAX or TensorFlow sparse array to a form that the current backend accepts."""
     if keras.backend.backend() == "jax" and not is_sparse(value):
         return value.todense()
     import tensorflow as tf

@@ -1,4 +1,4 @@
-"""Which batches make up each epoch."""
+"""Dividing a source's batches into epochs, as Keras does."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ from tfdist.data.resident import pad, padded_rows
 from tfdist.data.source import Source
 from tfdist.errors import warn
 
-# Arrays up to this size stay on the device; larger ones stream, and leave it to the model.
+# Arrays up to this size stay on the device; larger ones stream, to leave memory for the model.
 RESIDENT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
 class Consumer:
-    """What a step needs of its blocks."""
+    """A step's requirements for the blocks that it is fed."""
 
     place: Place
     # The most batches in one block.
     most: int = sys.maxsize
     may_reside: bool = True
-    # How a table that stays on the device gets there, if not by `place`.
+    # Places a device-resident table; None uses `place`.
     place_table: Callable[[Batch], Batch] | None = None
     pads_table: bool = False
     reads_ahead: bool = True
@@ -45,7 +45,7 @@ class Consumer:
 
 @dataclass(frozen=True)
 class Changes:
-    """When a user's callbacks run, and so may change the data."""
+    """The points at which a user's callbacks run, and so may change the data."""
 
     before_first_batch: bool = False
     between_epochs: bool = False
@@ -53,7 +53,7 @@ class Changes:
 
 
 class Feed:
-    """Keras's epochs: one pass each or, given `steps`, that many batches of a pass that goes on.
+    """The supplier of each epoch's blocks: one pass, or the next `steps` batches of a pass.
 
     As in Keras, `steps` is rounded up to whole executions of `steps_per_execution` batches. No
     batch is read before the callbacks that may change it have run.
@@ -85,7 +85,7 @@ class Feed:
         self._follows = may_change and keras.backend.backend() != "tensorflow"
         self._to_freeze = may_change and not self._follows
         self._table: Batch | None = None
-        # The pass under way: the epoch that began it, its batches, and their way to the step.
+        # The current pass: the epoch that began it, its batches, and the `Pass` that delivers them.
         self._pass_epoch: int | None = None
         self._batches: Iterator[Batch] | None = None
         self._pass: Pass | None = None
@@ -96,13 +96,13 @@ class Feed:
         self.exhausted = False
 
     def begin(self) -> None:
-        """Call at the point where Keras would open the data."""
+        """Copy small arrays if Keras would. Call it at the point where Keras opens the data."""
         if self._to_freeze and (arrays := self._small_arrays()):
             arrays.freeze()
         self._to_freeze = False
 
     def serve(self, consumer: Consumer) -> None:
-        """Make the blocks that are still to be read for another step."""
+        """Switch to a new consumer for the blocks that have not been read yet."""
         self._consumer, self._table, self._pass = consumer, None, None
 
     def rewind(self) -> None:
@@ -125,7 +125,7 @@ class Feed:
         return self._blocks(epoch)
 
     def expects(self, done: int) -> bool:
-        """False if the epoch is known to end after so many batches."""
+        """Return False if the epoch is known to end after `done` batches."""
         left_in_pass = (self._source.batches or math.inf) - self._taken_from_pass
         return done < min(self._steps or math.inf, left_in_pass)
 
@@ -152,7 +152,7 @@ class Feed:
         self._source.on_epoch_end()
 
     def bookmark(self, done: int) -> Bookmark:
-        """`done` is how many batches have been used of an epoch that is under way."""
+        """Return the read position, given that `done` batches of the current epoch were used."""
         epochs = list(self._mark.epochs)
         if not self._mark.epoch_ended:
             epochs[-1] = (*epochs[-1][:2], done)
@@ -174,7 +174,7 @@ class Feed:
         )
 
     def _open(self, position: int) -> Pass:
-        """The rest of the pass under way, of which `position` batches have been taken."""
+        """Open the rest of the current pass, starting at batch `position`."""
         source, epoch, place = self._source, self._pass_epoch, self._consumer.place
         assert epoch is not None
         if not isinstance(source, ArraySource):
@@ -190,7 +190,10 @@ class Feed:
         return self._stream(source.read(epoch, position))
 
     def _may_reside(self) -> bool:
-        """A table that follows the user's arrays is sent once a pass, so no callback may cut in."""
+        """Return whether the table may stay on the device.
+
+        A table that tracks the user's arrays is sent once a pass, so no callback may run mid-pass.
+        """
         short_epochs = (self._steps or math.inf) < (self._source.batches or 0)
         cut = short_epochs or self._changes.between_executions
         return self._consumer.may_reside and self._consumer.most > 1 and not (self._follows and cut)

@@ -29,7 +29,7 @@ def group_numbers(groups: Any, rows: int) -> np.ndarray:
 
 
 def random_folds(numbers: np.ndarray, count: int, seed: int) -> list[Fold]:
-    """Return (training rows, held-out rows) for folds of like size that keep groups whole."""
+    """Return (training rows, held-out rows) for similar-sized folds that keep groups whole."""
     sizes = np.bincount(numbers)
     if len(sizes) < count:
         raise InputError(
@@ -46,7 +46,7 @@ def random_folds(numbers: np.ndarray, count: int, seed: int) -> list[Fold]:
 
 
 def folds_for(cv: Any, rows: int, y: Any, groups: Any, seed: int) -> list[Fold]:
-    """`cv` is a count, a scikit-learn splitter, or pairs of row numbers."""
+    """Return checked folds for `cv`: a count, a scikit-learn splitter, or pairs of row indices."""
     of_row = group_numbers(groups, rows)
     if isinstance(cv, numbers.Integral) and int(cv) >= 2:
         return random_folds(of_row, int(cv), seed)

@@ -1,6 +1,6 @@
-"""Token ids and class labels that are out of range.
+"""Checks for token ids and class labels that are out of range.
 
-Keras on a CPU raises on them. XLA and GPUs clamp an id and turn a label into NaN, with no word.
+Keras on a CPU raises on them. XLA and GPUs silently clamp an id and turn a label into NaN.
 """
 
 from __future__ import annotations
@@ -33,7 +33,10 @@ def check_stack(stack: Batch, limits: Sequence[Limit], prefix: str) -> Batch:
 
 
 def check_limits(batch: Batch, limits: Sequence[Limit], prefix: str, whole: bool) -> Batch:
-    """`whole` says that the batch is all of the data, so that its row numbers are the user's."""
+    """Return the batch, or raise InputError if it has an id or label that is out of range.
+
+    `whole` means that the batch is all of the data, so its row numbers are the user's.
+    """
     arrays = dict(batch.named_arrays()) if limits else {}
     for name, kind, count in limits:
         values = arrays.get(name)

@@ -19,7 +19,7 @@ _LONG_WAIT_SECONDS = 2.0
 def results_in_order(
     pool: Executor, function: Callable[[Any], Item], arguments: Iterable[Any], ahead: int
 ) -> Iterator[Item]:
-    """`pool.map` with at most `ahead` calls in waiting. It shuts the pool down at the end."""
+    """Yield what `pool.map` would, at most `ahead` calls in advance, then shut the pool down."""
     pending: deque[Future[Item]] = deque()
     try:
         for argument in arguments:
@@ -33,13 +33,13 @@ def results_in_order(
 
 
 class Stalled(Exception):
-    """A loader has not delivered, and the run no longer waits for it."""
+    """Raised when the run stops waiting for a loader that has not delivered."""
 
 
 def waiting(
     items: Generator[Item | None, None, None], gives_up: Callable[[], bool]
 ) -> Generator[Item, None, None]:
-    """What `prefetched` delivers. Raises `Stalled` if `gives_up()` during a long wait."""
+    """Yield the items from `prefetched`. Raise `Stalled` if `gives_up()` during a long wait."""
     with closing(items):
         for item in items:
             if item is not None:
@@ -49,7 +49,7 @@ def waiting(
 
 
 def prefetched(items: Iterator[Item], ahead: int = 2) -> Generator[Item | None, None, None]:
-    """The same items, produced by another thread, and a None for every long wait."""
+    """Yield `items`, read ahead on another thread, and a None for every long wait."""
     ready: queue.SimpleQueue[Item | BaseException | None] = queue.SimpleQueue()
     room, stopped = threading.Semaphore(ahead), threading.Event()
 

@@ -13,7 +13,10 @@ from tfdist.data.rank_sources import RankSource
 
 
 class RankPass(StreamedPass):
-    """Another thread reads ahead, but the ranks talk only from this one, between two runs."""
+    """A streamed pass that keeps the ranks in step.
+
+    A background thread reads ahead, but ranks communicate only on the main thread, between runs.
+    """
 
     def __init__(
         self, batches: Iterator[Batch], delivery: Delivery, source: RankSource, wants: Wants

@@ -1,4 +1,4 @@
-"""The three ways in which the ranks of a job come by the same global batches."""
+"""The three ways for the ranks of a job to get the same global batches."""
 
 from __future__ import annotations
 
@@ -31,7 +31,11 @@ _SAME_DATA_FIX = (
 
 
 def same_on_all_ranks(source: Source, team: Team, prefix: str) -> Source:
-    """Arrays are compared here. A stream's first batch is, and the rest as they are read."""
+    """Check that all ranks have the same data, and return the source to read it from.
+
+    Arrays and a stream's first batch are compared here. Later batches are compared as they are
+    read, unless the chief reads for all.
+    """
     if team.size == 1:
         return source
     whole = isinstance(source, ArraySource)
@@ -49,7 +53,7 @@ def same_on_all_ranks(source: Source, team: Team, prefix: str) -> Source:
 
 
 class RankSource(Source):
-    """`read` gives what this rank holds, and `deal` makes global batches of that."""
+    """A multi-rank source: `read` yields this rank's batches, and `deal` makes them global."""
 
     # Whether a step may get a `Share` from it.
     shares = True
@@ -81,10 +85,14 @@ class RankSource(Source):
 
     @abstractmethod
     def deal(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
-        """The next `count` global batches. This rank has `held` as many, or none if it ran out."""
+        """Return the next `count` global batches from `held`, which is empty if ours ran out."""
 
     def _batch(self, own: Any, shapes: Shapes, rest: Batch, wants: Wants) -> Batch:
-        """`own` is a list of arrays. `rest` has the targets and weights, and x if it is wanted."""
+        """Assemble this rank's form of a global batch.
+
+        `own` lists this rank's input arrays. `rest` has the targets, the weights and, unless the
+        step takes a `Share`, all of x.
+        """
         if not takes_share(wants, shapes):
             return rest
         return rest._replace(x=Share(Batch(self.example.x).holding(own).x))
@@ -94,7 +102,7 @@ class RankSource(Source):
 
 
 class ReadByAll(RankSource):
-    """Every rank reads every batch, and they compare checksums."""
+    """A source that every rank reads in full, comparing checksums with the others."""
 
     shares = False
 
@@ -108,7 +116,7 @@ class ReadByAll(RankSource):
 
 
 class ReadByChief(RankSource):
-    """The chief reads for all, and sends each rank its rows. The batches stay those of one."""
+    """A source that only the chief reads, sending each rank its rows of the same global batches."""
 
     def read(self, epoch: int) -> Iterator[Batch]:
         return super().read(epoch) if self.team.rank == 0 else iter(())
@@ -133,7 +141,7 @@ class ReadByChief(RankSource):
 
 
 class ShardedSource(RankSource):
-    """Each rank brings its own rows. Targets and weights are shared; inputs stay where they are."""
+    """A source of each rank's own rows. Targets and weights are shared; inputs stay local."""
 
     def __init__(self, own: Source | None, team: Team, prefix: str) -> None:
         super().__init__(own, team, prefix)
@@ -156,7 +164,7 @@ class ShardedSource(RankSource):
         # All ranks judge the model by the same rows, so that they come to the same plan.
         sent = tuple(own.example) if own and team.rank == first else None
         self.example = Batch(*team.agree("opening its data", sent, lambda each: each[first]))
-        if own:  # a named tuple would not survive the journey
+        if own:  # a named tuple arrives as a plain one
             self.example = own.example.holding(self.example.arrays())
         self.endless, self.even = any(everyone[rank][1] for rank in with_rows), False
         counts = team.gather("opening its data", own.batches if own else 0)
@@ -177,7 +185,7 @@ class ShardedSource(RankSource):
         return self._own is not None
 
     def alone(self) -> Source:
-        """This rank's rows. With none, another rank's first batch stands in."""
+        """Return a source of this rank's rows, or of another rank's first batch if it has none."""
         return self._own or ArraySource(self.example, Reading(batch_size=self.example.rows))
 
     def deal(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
@@ -203,7 +211,7 @@ class ShardedSource(RankSource):
 
 
 def _filled(shapes: list[Any]) -> Shapes:
-    """A rank that has run out has no rows of another rank's shape."""
+    """Give each rank that has run out of data another rank's shapes, with zero rows."""
     some = next(filter(None, shapes))
     return [each or [(0, *shape[1:]) for shape in some] for each in shapes]
 

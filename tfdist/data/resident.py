@@ -16,7 +16,7 @@ _sizes: deque[int] = deque(maxlen=64)
 
 
 def padded_rows(rows: int) -> int:
-    """Return a row count of at least `rows`, which tables of about that size have in common.
+    """Round `rows` up to a count that tables of similar size share.
 
     XLA compiles a loop anew for each shape of its table. The padding is never read.
     """
@@ -33,7 +33,7 @@ def pad(array: np.ndarray, rows: int) -> np.ndarray:
 
 
 class SharedTables:
-    """Holds an array once on each device, however many runs train on its values."""
+    """A cache that keeps one copy of an array on each device, however many runs train on it."""
 
     def __init__(self) -> None:
         self._placed: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()

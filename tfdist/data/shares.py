@@ -15,7 +15,7 @@ Shapes = Sequence[Sequence[tuple[int, ...]]]
 
 
 def part_sizes(rows: int, ranks: int) -> list[int]:
-    """At most one apart, with the larger first."""
+    """Split `rows` among the ranks into sizes at most one apart, the larger first."""
     return [(rows + ranks - 1 - rank) // ranks for rank in range(ranks)]
 
 
@@ -28,7 +28,7 @@ def takes_share(wants: Wants, shapes: Shapes) -> bool:
 
 
 def join_parts(parts: Sequence[Any]) -> Any:
-    """Nests of arrays, row after row. Shorter rows get zeros at their end."""
+    """Concatenate nests of arrays along axis 0, padding shorter rows with trailing zeros."""
 
     def join(*arrays: Any) -> Any:
         if arrays[0] is None:

@@ -1,4 +1,4 @@
-"""What every kind of data looks like to the loop."""
+"""`Source`, the interface through which the loop reads every kind of data."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ DEFAULT_BATCH_SIZE = 32
 
 
 class NoRows(InputError):
-    """Data with no rows, which only a rank with `sharded_input` may bring."""
+    """Raised for data with no rows, which is allowed only on a rank with `sharded_input`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How one call wants its data read."""
+    """The options with which one call reads its data."""
 
     batch_size: int | None = None
     default_batch_size: int = DEFAULT_BATCH_SIZE
@@ -38,7 +38,7 @@ class Reading:
     prefix: str = ""
 
     def random(self, epoch: int) -> np.random.Generator:
-        """The source of an epoch's order: a function of the seed and the epoch alone."""
+        """Return the RNG for an epoch's order, which depends only on the seed and the epoch."""
         return np.random.default_rng([self.seed, epoch])
 
 
@@ -49,36 +49,36 @@ class Source(ABC):
     batches: int | None = None  # in one pass, where known
     endless: bool = False
     even: bool = False  # whether every batch is known to have the same number of rows
-    varying: str | None = None  # an array whose rows are not declared to keep their shape
+    varying: str | None = None  # the name of an array whose row shape may vary between batches
     # What a pass depends on: the seed and the epoch alone, how many passes came before it, or
     # how many batches those have used up.
     depends_on: Literal["epoch", "passes", "batches"] = "passes"
-    # Whether one rank reading it for all saves the others work.
+    # Whether it saves work for one rank to read it and send the others their rows.
     read_once: bool = False
     # The most batches that `stack` gives at once; 1 if it is not to be called.
     stack_size: int = 1
 
     @property
     def rows_a_batch(self) -> int:
-        """The rows of the first global batch."""
+        """The number of rows in the first global batch."""
         return self.example.rows
 
     @abstractmethod
     def read(self, epoch: int) -> Iterator[Batch]:
-        """Start a pass, in the order that belongs to `epoch`."""
+        """Start a pass, in the order for `epoch`."""
 
     def stack(self, most: int) -> Batch:
-        """The batch that was read last, stacked with the next few, which then count as read."""
+        """Stack the last batch read with the next ones, `most` in all at most, consuming them."""
         raise NotImplementedError
 
     def drop_read_ahead(self) -> None:  # noqa: B027
         """Have the first pass read the example again, since a callback may change the data."""
 
     def on_epoch_begin(self) -> None:  # noqa: B027
-        """Only a PyDataset wants to know."""
+        """Signal the start of an epoch. Only a PyDataset uses it."""
 
     def on_epoch_end(self) -> None:  # noqa: B027
-        """Only a PyDataset wants to know."""
+        """Signal the end of an epoch. Only a PyDataset uses it."""
 
 
 def check_rows(batch: Batch, prefix: str) -> None:

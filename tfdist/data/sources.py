@@ -1,4 +1,4 @@
-"""Telling the kinds of data apart."""
+"""Recognizing the kind of data, and opening the matching source."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def open_source(data: Batch, reading: Reading) -> Source:
 def open_split(
     data: Batch, fraction: float, training: Reading, validation: Reading, may_be_empty: bool
 ) -> tuple[Source | None, Source | None]:
-    """None stands for a part with no rows."""
+    """Open the training and validation parts of a `validation_split`; an empty part is None."""
     if is_stream(data.x):
         raise InputError(
             f"validation_split needs arrays, but x is a {type(data.x).__name__}. Split the data "
@@ -54,7 +54,7 @@ def open_split(
 
 
 def changes_when_read(x: Any) -> bool:
-    """Whether reading this data changes what the next reader gets, as with a generator."""
+    """Return whether reading this data changes what the next reader gets, as with a generator."""
     if hasattr(x, "element_spec") and not isinstance(x, Iterator):
         from tfdist.data.tf_groups import draws_at_random
 

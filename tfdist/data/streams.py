@@ -27,7 +27,7 @@ def first_batch(batches: Iterator[Batch], reading: Reading) -> Batch:
 
 
 class IterableSource(Source):
-    """Any iterable of batches. Each pass iterates it anew; a generator just goes on."""
+    """A source over any iterable of batches. Each pass iterates it anew; a generator continues."""
 
     def __init__(
         self, elements: Iterable[Any], reading: Reading, batches: int | None, endless: bool = False
@@ -96,7 +96,7 @@ class PyDatasetSource(Source):
 
 
 def _owned_batch(element: Any, reading: Reading) -> Batch:
-    """A copy, because batches are read ahead and a loader may fill the same buffer again."""
+    """Return a prepared copy of a batch: we read ahead, and a loader may reuse its buffer."""
     batch = to_arrays(Batch.unpack(element), prefix=reading.prefix)
     return reading.prepare(batch.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a))
 

@@ -1,4 +1,4 @@
-"""`tf.data.Dataset`s, and tensorflow-datasets builders."""
+"""Sources for `tf.data.Dataset`s and tensorflow-datasets builders."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def open_dataset(dataset: Any, reading: Reading) -> Source:
 
 
 def dataset_from_builder(builder: Any, reading: Reading) -> tf.data.Dataset:
-    """The (input, target) rows of the builder's split that suits this call."""
+    """Return the (input, target) rows of the builder's split that suits this call."""
     own_split = 'pass `builder.as_dataset(split="...")`, mapped to (x, y) pairs'
     if not builder.is_prepared():
         raise InputError(
@@ -54,7 +54,10 @@ def dataset_from_builder(builder: Any, reading: Reading) -> tf.data.Dataset:
 
 
 class _Passes:
-    """Another thread frees each finished iterator, which can wait 0.4 s for its autotuner."""
+    """An iterable over a dataset that frees each finished iterator on another thread.
+
+    Freeing an iterator can wait 0.4 s for its autotuner.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -69,7 +72,7 @@ class _Passes:
 
 
 class _Reader:
-    """Starts passes over a dataset of batches, in groups where that is safe and pays."""
+    """A reader of a batched dataset, which fetches in groups where that is safe and faster."""
 
     def __init__(self, dataset: Any, reading: Reading) -> None:
         self.size, self._reading = group_size(dataset), reading

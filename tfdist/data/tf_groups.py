@@ -24,7 +24,7 @@ _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
 def reads_outside_state(dataset: Any) -> bool:
-    """Whether the pipeline may read a variable, a table or Python, which a callback can change."""
+    """Return whether the pipeline may use a variable, table or Python that callbacks can change."""
     if not isinstance(dataset, tf.data.Dataset):
         return True
     functions = (each.function for stage in _stages(dataset) for each in stage._functions())
@@ -32,7 +32,7 @@ def reads_outside_state(dataset: Any) -> bool:
 
 
 def draws_at_random(dataset: Any) -> bool:
-    """Whether each pass moves a shuffle on, or calls Python, which may do anything."""
+    """Return whether passes may differ, because the pipeline reshuffles or reads outside state."""
     if reads_outside_state(dataset):
         return True
     stages = _stages(dataset)
@@ -40,7 +40,7 @@ def draws_at_random(dataset: Any) -> bool:
 
 
 def group_size(dataset: Any) -> int:
-    """How many batches to fetch at once; 1 if they cannot be stacked, or not be read early."""
+    """Return how many batches to fetch at once; 1 if they cannot be stacked or read early."""
     specs = tf.nest.flatten(dataset.element_spec)
     if not all(map(_is_stackable, specs)) or reads_outside_state(dataset):
         return 1
@@ -52,7 +52,7 @@ def group_size(dataset: Any) -> int:
 
 
 def grouped(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
-    """Groups of (batches, their shapes). Each batch is padded to the longest of its group."""
+    """Return a dataset of (stacked batches, their shapes), padded to the longest in each group."""
 
     @tf.autograph.experimental.do_not_convert
     def with_shapes(*parts: Any) -> Any:
@@ -80,7 +80,7 @@ class GroupedPass(Iterator[Batch]):
         return self._stack.map(lambda array: array[self._position - 1])
 
     def stack(self, most: int) -> Batch:
-        """The batch that was read last, stacked with those after it that are here and alike."""
+        """Stack the last batch read with the already fetched ones of its shape that follow it."""
         assert self._stack is not None
         start = self._position - 1
         self._position = min(self._stack.rows, start + most)
@@ -116,7 +116,7 @@ def _is_stackable(spec: Any) -> bool:
 
 
 def _declared_rows(dataset: tf.data.Dataset) -> int | None:
-    """The size given to the pipeline's last `batch`. It only decides how large a group is."""
+    """Return the size given to the pipeline's last `batch`. It only decides the group size."""
     sizes = (stage._batch_size for stage in _stages(dataset) if hasattr(stage, "_batch_size"))
     return next(map(int, sizes), None)
 
