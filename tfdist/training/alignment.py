@@ -1,4 +1,4 @@
-"""Giving every rank the chief's values of some variables. Only those that differ travel."""
+"""Copying the chief's variable values to every rank. Only variables that differ are sent."""
 
 from __future__ import annotations
 

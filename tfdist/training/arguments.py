@@ -79,7 +79,7 @@ def check_model(model: Any, function: str) -> None:
 
 
 def check_counts(minimum: int, optional: bool = True, **counts: Any) -> None:
-    """Each count is a whole number of at least `minimum`; an optional one may be None."""
+    """Raise InputError unless each count is an integer >= `minimum`, or None if `optional`."""
     for name, count in counts.items():
         whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
         if not (whole and count >= minimum) and not (optional and count is None):
@@ -119,7 +119,7 @@ def stall_timeout(given: Arguments, ranks: int) -> float | None:
 
 
 def shared_facts(function: str, given: Arguments) -> dict[str, Any]:
-    """What every rank must have been given alike."""
+    """Return the arguments that must be the same on every rank."""
     facts = {"the function": function}
     facts |= {name: str(value) for name, value in vars(given).items() if name in _SHARED}
     return facts | {"validation_data": "None" if given.validation_data is None else "given"}

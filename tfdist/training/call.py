@@ -1,4 +1,4 @@
-"""What fit, evaluate and predict each begin with."""
+"""The setup that `fit`, `evaluate` and `predict` share."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ _MODES: dict[str, Mode] = {"fit": "train", "evaluate": "test", "predict": "predi
 
 @contextmanager
 def open_call(function: str, given: Arguments) -> Iterator[Call]:
-    """Under a launcher, all ranks make the call."""
+    """Yield a checked `Call`, and clean up after it. Under a launcher, all ranks must enter."""
     together = spans_ranks(given.strategy) and current_worker() is None
     team = join(keras.backend.backend()).team if together else Team()
     with team.call(arguments.stall_timeout(given, team.size)), ExitStack() as stack:
         if team.rank and keras.config.is_interactive_logging_enabled():
-            keras.config.disable_interactive_logging()  # by which Keras's callbacks print
+            keras.config.disable_interactive_logging()  # silences Keras's callbacks
             stack.callback(keras.config.enable_interactive_logging)
         call = Call(function, given, team, stack)
         refuse_overrides(given.model, function)
@@ -77,7 +77,7 @@ def _checked_strategy(function: str, strategy: Any) -> tuple[Any, Hardware]:
 
 
 class Call:
-    """A checked model, its callbacks, and the engine that was chosen for it."""
+    """One call of `fit`, `evaluate` or `predict`: its checked model, callbacks and engine."""
 
     def __init__(self, function: str, given: Arguments, team: Team, at_end: ExitStack) -> None:
         self._given, self.at_end, self.stopwatch = given, at_end, Stopwatch()
@@ -98,7 +98,7 @@ class Call:
         strategy, hardware = _checked_strategy(function, given.strategy)
         self._hardware, asked = hardware, given.micro_batch_size
         self._micro_batch_size = None if isinstance(asked, str) else int(asked)
-        # Once set, every further step of the call keeps to it, as validation does to training's.
+        # Once set, later steps of the call use it too, so validation runs on training's devices.
         self.topology: Topology | None = None
         self.engine = create_engine(
             self.model, hardware, "single" if self._apart else strategy, given.compression
@@ -129,9 +129,10 @@ class Call:
         needs_state: bool = False,
         one_epoch: bool = False,
     ) -> Runner:
-        """With `needs_state`, even an eager model has all its variables afterwards.
+        """Make the `Runner` for one mode and source, and check that the ranks' models agree.
 
-        A brief run of `one_epoch` may compile less.
+        `needs_state` creates all variables now, even for an eager model. `one_epoch` marks a brief
+        run, which may compile less.
         """
         model, team = self.model, self.team
         steps = arguments.capped("steps", reading.steps, keras.config.max_steps_per_epoch())
@@ -179,7 +180,7 @@ class Call:
         return runner
 
     def validation_arguments(self, source: Source) -> dict[str, Any]:
-        """The data and sizes with which Keras's `fit` would call `evaluate`."""
+        """Return the data and sizes with which Keras's `fit` would call `evaluate`."""
         given, data = self._given, self._given.validation_data
         if data is None:
             held_out = source.alone() if isinstance(source, ShardedSource) else source
@@ -194,7 +195,7 @@ class Call:
         return state_of(self.model, self.mode) | dict(runner.step.extra_variables)
 
     def align(self, runner: Runner) -> None:
-        """Whatever a rank's script or callbacks have done to its model, the chief's counts."""
+        """Copy the chief's state to every rank, overriding what their scripts or callbacks did."""
         if self.team.size > 1:
             align(self.team, self.state(runner))
 

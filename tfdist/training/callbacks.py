@@ -1,4 +1,4 @@
-"""Which callbacks need Python at every batch. The others leave the compiled loop alone."""
+"""Finding the callbacks that need Python at every batch. The rest allow a compiled loop."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from tfdist.model.internals import profiles_batches
 # can be among them because the device ends the run at the step whose loss is not finite.
 _SAFE_TO_CALL_ONCE_PER_RUN = (keras.callbacks.TerminateOnNaN, keras.callbacks.ProgbarLogger)
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-# Their callbacks change neither the data nor what the step computes.
+# Callbacks from these packages change neither the data nor what the step computes.
 _LIBRARIES = ("keras.", "tfdist.")
 _WRITERS = {"ModelCheckpoint", "CSVLogger", "TensorBoard", "BackupAndRestore", "OrbaxCheckpoint"}
 _WRITERS |= {"ProgbarLogger", "RemoteMonitor"}
 
 
 def writes_output(callback: Callback) -> bool:
-    """Whether it is, or derives from, one of Keras's own that only the chief is to run."""
+    """Return whether the callback is or extends a Keras writer, which only the chief should run."""
     kinds = type(callback).__mro__
     return any(kind.__name__ in _WRITERS and kind.__module__.startswith("keras.") for kind in kinds)
 
@@ -44,7 +44,7 @@ def flatten_callbacks(callbacks: Any) -> list[Callback]:
 
 
 class BatchHooks:
-    """The batch hooks of one of a call's steps, and what else runs around that step."""
+    """The callbacks' batch hooks for one mode, and what the callbacks require of the loop."""
 
     def __init__(self, callbacks: Sequence[Callback], mode: Mode, team: Team) -> None:
         self._mode = mode
@@ -68,7 +68,7 @@ class BatchHooks:
         # All of training's hooks run before a validation's first batch.
         first = [*begin, "on_train_begin", "on_epoch_begin"] if mode == "train" else _HOOKS
         changes = [_runs_users_code(callbacks, names) for names in (first, _HOOKS, begin + end)]
-        # It turns on the summaries that layers write, which a step must be traced with.
+        # TensorBoard's `update_freq` turns on layer summaries, which the step must be traced with.
         changes[0] |= any(getattr(each, "update_freq", "epoch") != "epoch" for each in callbacks)
         # A rank may have callbacks of its own, but all must run their steps alike.
         needs = team.gather("preparing its callbacks", (every_batch, halt_on_nan, *changes))
@@ -90,7 +90,7 @@ def _runs_users_code(callbacks: Sequence[Callback], hooks: Sequence[str]) -> boo
 
 
 def _hook_owners(callback: Callback, names: Sequence[str]) -> set[type | None]:
-    """The classes that define these hooks; None for one set on it, as LambdaCallback does."""
+    """Return the classes that define these hooks; None for an instance's own (LambdaCallback)."""
     owners = {
         None
         if name in vars(callback)
@@ -101,7 +101,7 @@ def _hook_owners(callback: Callback, names: Sequence[str]) -> set[type | None]:
 
 
 def _is_idle(callback: Any, owner: type | None) -> bool:
-    """Whether the hooks that `owner` defines are Keras's own, and set to act each epoch."""
+    """Return whether `owner`'s batch hooks are Keras's own, and set to act only once an epoch."""
     if owner is keras.callbacks.TensorBoard:
         return callback.update_freq == "epoch" and not profiles_batches(callback)
     keras_own = owner is not None and owner.__module__.startswith("keras.")

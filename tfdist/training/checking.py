@@ -24,7 +24,7 @@ from tfdist.training.fitting import prepare_fit
 
 
 def check_call(given: Arguments) -> list[Finding]:
-    """Under a launcher, each rank checks alone."""
+    """Run `fit`'s checks without training, and return the findings. Each rank checks alone."""
     findings: list[Finding] = []
     python_seed = random.getstate()
     with warnings.catch_warnings(record=True) as caught, ExitStack() as at_end:

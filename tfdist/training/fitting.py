@@ -1,4 +1,4 @@
-"""All that `fit` does before its first step. `check` does the same, and stops there."""
+"""Everything that `fit` does before its first step. `check` does the same, and stops there."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from tfdist.training.runner import Runner
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
+    """A prepared call of `fit`, ready for the training loop."""
+
     training: Runner
     validation: Runner | None
     checkpointer: Checkpointer
@@ -70,7 +72,7 @@ def prepare_fit(call: Call, given: Arguments) -> Fit:
 
     kept = storage.saves or storage.saved is not None
     epochs = arguments.capped("epochs", given.epochs, keras.config.max_epochs())
-    # A saved run may be resumed for more epochs, and must round alike throughout.
+    # A saved run may be resumed for more epochs, so it must compile and round as a long one does.
     training = call.runner("train", source, reading, kept, one_epoch=epochs == 1 and not kept)
     validation = call.runner("test", held_out, held_out_reading) if held_out else None
     identity = identify(call, given, seed, (training, validation), storage.saved) if kept else {}

@@ -1,4 +1,4 @@
-"""Gathering the facts about a step that `decide` needs, and no costly one that it does not."""
+"""Gathering the facts about a step for `decide`, the costly ones only when they are needed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tfdist.planning.splitting import SplitFacts
 def inspect_model(
     model: keras.Model, mode: Mode, example: Batch, rows: int, traits: StepTraits
 ) -> Facts:
-    """The facts that a built model's layers and shapes give. A global batch has `rows` rows."""
+    """Return the facts from a built model's layers and shapes. `rows` is the global batch size."""
     layers, footprint = all_layers(model), footprint_of(model, mode, example)
     normalizing = batch_norm_layers(layers) if mode == "train" else []
     return Facts(

@@ -46,7 +46,7 @@ def train(call: Call, fit: Fit) -> keras.callbacks.History:
             checkpointer.finish()
         except Paused as paused:
             _pause(call, fit, progress, paused.reason)
-    history.plan = fit.training.plan  # a setback may have brought a new one
+    history.plan = fit.training.plan  # running out of memory, or an XLA failure, may replan
     if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built and fit.epochs > 0:
         model.optimizer.finalize_variable_values(model.trainable_weights)
     events.on_train_end(at.logs or (at.history[-1][1] if at.history else None))
@@ -77,7 +77,7 @@ def predict(call: Call, runner: Runner, source: Source) -> Any:
 
 
 def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress) -> bool:
-    """Runs an epoch, or the rest of one. Returns whether another may follow."""
+    """Run an epoch, or the rest of one. Return whether another may follow."""
     model, training, validation, checkpointer = (
         call.model,
         fit.training,
@@ -111,7 +111,7 @@ def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress)
 
 
 def _validate(call: Call, runner: Runner, events: CallbackList) -> dict[str, Any]:
-    """Keras validates by calling `model.evaluate`, so an override of that takes part."""
+    """Run a validation, through the model's own `evaluate` if it has one, as Keras does."""
     model, stock = call.model, keras.Model.evaluate
     if not has_override(model, "evaluate"):
         return _test(model, runner, events, None)
@@ -119,7 +119,7 @@ def _validate(call: Call, runner: Runner, events: CallbackList) -> dict[str, Any
     given |= {"callbacks": events, "return_dict": True, "_use_cached_eval_dataset": True}
     try:
         inspect.signature(model.evaluate).bind(**given)
-    except TypeError:  # it is not written for validation, and Keras could not call it either
+    except TypeError:  # the override rejects these arguments, as it would under Keras
         return _test(model, runner, events, None)
 
     def evaluate(*arguments: Any, _use_cached_eval_dataset: bool = False, **keywords: Any) -> Any:
@@ -161,7 +161,7 @@ def _pause(call: Call, fit: Fit, progress: Progress, reason: Pause) -> None:
 
 
 def _start(call: Call, runner: Runner, epochs: int | None = None) -> tuple[CallbackList, Progress]:
-    """`epochs` is given for training only."""
+    """Start a call, and return its callback list and progress line. Only `fit` passes `epochs`."""
     call.engine.repair()  # only now that no check can refuse the call
     runner.begin()
     call.align(runner)
@@ -188,7 +188,7 @@ def _test(
     try:
         logs = runner.logs(0, progress)
     except Paused:
-        events.on_test_end({})  # in which SwapEMAWeights puts the weights back
+        events.on_test_end({})  # SwapEMAWeights restores the weights here
         raise
     if runner.feed.exhausted:
         logs = {}  # metrics that saw no rows read 0, which would pass for the best loss yet

@@ -1,4 +1,4 @@
-"""Where an epoch's steps must come to a halt, so that the run can be saved."""
+"""Hooks that interrupt an epoch's steps so that the run can be saved."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import sys
 from enum import IntEnum
 from typing import Any
 
-# What a shell reports of a process that SIGTERM has ended.
+# The exit status that a shell reports for a process ended by SIGTERM.
 SIGTERM_STATUS = 128 + signal.SIGTERM
 
 
 class Pause(IntEnum):
-    """Of the ranks' reasons, the greatest counts."""
+    """A reason to save and leave a run. If the ranks differ, the greatest wins."""
 
     NONE = 0
     OUT_OF_TIME = 1
@@ -20,20 +20,20 @@ class Pause(IntEnum):
 
 
 class Paused(Exception):
-    """The ranks have agreed to save the run and leave it."""
+    """Raised when the ranks have agreed to save the run and leave it."""
 
     def __init__(self, reason: Pause) -> None:
         self.reason = reason
 
 
 class LoopHooks:
-    """These make none."""
+    """Hooks that `Runner` calls between runs of steps. The defaults never limit or pause a run."""
 
     def steps_allowed(self) -> int:
         return sys.maxsize
 
     def after_run(self, done: int, logs: dict[str, Any], last: bool) -> None:
-        """`done` steps of the epoch have run. They are the `last` if it now stops or pauses."""
+        """Note that `done` steps of the epoch have run. `last` means it now stops or pauses."""
 
     def wants_pause(self) -> Pause:
         return Pause.NONE

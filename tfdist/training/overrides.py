@@ -27,7 +27,7 @@ _STEPS = {"fit": "train", "evaluate": "test", "predict": "predict"}
 
 @dataclass
 class Route:
-    """Sends one model's calls of a Keras method to `target`."""
+    """A redirection of one model's calls of a Keras method to `target`."""
 
     model: keras.Model
     method: str
@@ -52,7 +52,7 @@ _replaced: dict[str, Any] = {}
 def call_through_override(
     function: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any
 ) -> Any:
-    """Call `function`, which is tfdist's `fit`, `evaluate` or `predict`, as the model has it."""
+    """Call tfdist's `fit`, `evaluate` or `predict`, through the model's override if it has one."""
     method = function.__name__
     if route := _route_of(model, method):  # the override calls tfdist itself
         return route(*arguments, **keywords)
@@ -109,11 +109,11 @@ def _take_own(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[st
 
 
 class _Reached(BaseException):
-    """Not an Exception, so that an override's own handlers let it pass."""
+    """Raised to stop an override at its call of `fit`. `except Exception` does not catch it."""
 
 
 def has_override(model: Any, method: str) -> bool:
-    """Whether the model's method adds work that has yet to be done."""
+    """Return whether the model overrides `method` with work that has yet to be done."""
     if not (isinstance(model, keras.Model) and overrides(model, method)):
         return False
     return not (_adds_nothing(model, method) or _is_running(model, method))
@@ -138,7 +138,7 @@ def refuse_overrides(model: keras.Model, method: str) -> None:
 
 @contextmanager
 def routed(model: keras.Model, method: str, target: Callable[..., Any]) -> Iterator[Route]:
-    """In this block and thread, `keras.Model`'s method calls `target` for this model."""
+    """Send this model's calls of a `keras.Model` method to `target`, in this block and thread."""
     route = Route(model, method, target)
     with _lock:
         if not _open_routes[method]:
@@ -177,21 +177,21 @@ def _code_of(model: keras.Model, method: str) -> CodeType | None:
 
 
 def _mentions(code: Any, name: str) -> bool:
-    """Whether the code, or a function inside it, uses an attribute of this name."""
+    """Return whether the code, or a function inside it, uses an attribute of this name."""
     if not isinstance(code, CodeType):
         return False
     return name in code.co_names or any(_mentions(inner, name) for inner in code.co_consts)
 
 
 def _is_running(model: keras.Model, method: str) -> bool:
-    """Whether this call comes from inside the model's method, which then adds what it adds."""
+    """Return whether the model's override of `method` is already on the call stack."""
     code = _code_of(model, method)
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
     return any(value is model for frame in frames for value in frame.f_locals.values())
 
 
 def _adds_nothing(model: keras.Model, method: str) -> bool:
-    """KerasHub's tasks override these methods only to run their preprocessor."""
+    """Return whether the override is KerasHub's, which only preprocesses, with no preprocessor."""
     methods = getattr(model, method), getattr(model, "preprocess_samples", None)
     from_hub = all(getattr(each, "__module__", "").startswith("keras_hub.") for each in methods)
     return from_hub and getattr(model, "preprocessor", True) is None

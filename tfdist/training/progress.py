@@ -1,4 +1,4 @@
-"""Progress lines: one for each epoch or run, redrawn where someone is watching."""
+"""Progress lines: one for each epoch or run, redrawn live in a terminal or notebook."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _REDRAW_SECONDS = 0.1
 
 
 class _Line:
-    """Silent at `verbose=0`. At `verbose=2`, or into a file, only finished lines are written."""
+    """A redrawable output line.
+
+    It is silent at `verbose=0`. At `verbose=2`, or into a file, only finished lines are written.
+    """
 
     def __init__(self, verbose: int | str) -> None:
         self._silent = verbose == 0
@@ -62,7 +65,7 @@ class Progress:
         self._done, self._timed_steps, self._timed_seconds = done, 0, 0.0
 
     def advance(self, done: int, logs: dict[str, Any], compiled: bool) -> None:
-        """Steps that had to be `compiled` first say nothing of the rate, and are not timed."""
+        """Record that `done` steps have run. A run that `compiled` is left out of the rate."""
         now = time.monotonic()
         if not compiled:
             self._timed_steps += done - self._done
@@ -105,7 +108,7 @@ class RunsProgress:
         self._output.finish(lambda: f"tfdist: {len(epochs)} runs, {at_once} at a time")
 
     def advance(self, running: Mapping[int, int]) -> None:
-        """`running` has the finished epochs of each run that is under way."""
+        """Redraw the bar. `running` maps each active run to the epochs that it has finished."""
         done = sum(self._epochs[index] for index in self._ended) + sum(running.values())
         runs = f"{len(self._ended)} of {len(self._epochs)} runs finished"
         self._output.redraw(lambda: f"Epochs {_bar(done, sum(self._epochs) or 1)} - {runs}")

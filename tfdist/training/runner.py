@@ -1,4 +1,4 @@
-"""One epoch's steps: compiled runs inside, Python between them."""
+"""Running an epoch as compiled runs of several steps, with Python between the runs."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ Logs = dict[str, Any]
 
 
 class Runner:
-    """A step and the data that it runs on. Making one checks that the two go together."""
+    """A step and the data that it runs on. The constructor checks that the two are compatible."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Runner:
             gives_up=lambda: bool(self.loop_hooks.wants_pause()),
         )
         self._run_length, self._compilations = 1, 0
-        # Without those that had to be compiled first.
+        # Excludes the steps of runs that compiled.
         self.steps_timed = 0
 
     @property
@@ -93,12 +93,12 @@ class Runner:
         return self.supervisor.step
 
     def begin(self) -> None:
-        """Call before the callbacks learn that training, evaluation or prediction begins."""
+        """Ready the step and the data. Call it before the callbacks' `on_*_begin` of the call."""
         self.follow_model()
         self.feed.begin()
 
     def follow_model(self) -> None:
-        """Make the step again if a callback has done what would have Keras trace it again."""
+        """Rebuild the step if a callback has made a change that would make Keras retrace it."""
         if self.supervisor.follow_model():
             self.feed.serve(self._consumer())
 
@@ -109,9 +109,9 @@ class Runner:
     def results(
         self, epoch: int, progress: Progress | None, done: int = 0, logs: Logs | None = None
     ) -> Iterator[Any]:
-        """Run an epoch, of which `done` steps have run, and given `logs`, before a checkpoint.
+        """Run an epoch, yielding the logs after each run of steps, or each batch's predictions.
 
-        Yields the logs after each run of steps, or each batch's predictions.
+        When resuming from a checkpoint, `done` steps have already run, and gave `logs`.
         """
         self.follow_model()
         self.agree()
@@ -125,7 +125,7 @@ class Runner:
     def _executions(
         self, blocks: Iterator[Block], progress: Progress | None, done: int, logs: Logs
     ) -> Iterator[Any]:
-        """An execution is the steps between the hooks of a batch's beginning and of its end."""
+        """Run the blocks in executions: the steps between a batch's begin and end hooks."""
         # Keras runs one more execution when it is asked to stop before an epoch's first.
         exact = self._hooks.every_batch or self._stopped
         size, predicts = self._execution if exact else 1, self._mode == "predict"
@@ -169,7 +169,7 @@ class Runner:
         return True
 
     def _end_execution(self, stop: int, logs: Logs, outputs: list[Any]) -> None:
-        """Keras numbers the last batch of a short execution as if the execution were full."""
+        """Call the batch-end hooks. As in Keras, a short execution is numbered as if full."""
         if self._hooks.every_batch:
             self.step.pause()
         if outputs:
@@ -195,12 +195,12 @@ class Runner:
         )
 
     def close(self) -> None:
-        """A tf.data iterator that outlives the call can hang the interpreter's exit."""
+        """Drop the data iterator: a tf.data one that outlives the call can hang Python's exit."""
         self.feed.rewind()
         self.loop_hooks = LoopHooks()
 
     def agree(self) -> Pause:
-        """A stop or a pause that one rank wants holds for all, and so does the chief's pace."""
+        """Return the pause that any rank wants. Also share any stop flag and the chief's pace."""
         pause = self.loop_hooks.wants_pause()
         if self._team.size == 1:
             return pause
@@ -301,7 +301,7 @@ def join_outputs(engine: Engine, batches: Sequence[Any]) -> Any:
 
 
 def plain_logs(results: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Flat and in order of name, with Python floats for scalars, as Keras hands logs on."""
+    """Return flat logs sorted by name, with Python floats for scalars, as Keras passes them on."""
     logs: dict[str, Any] = {}
     for name, value in sorted((results or {}).items()):
         if isinstance(value, Mapping):

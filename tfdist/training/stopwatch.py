@@ -1,4 +1,4 @@
-"""Adding up the time of a call by what it went to."""
+"""Adding up a call's time by activity."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Stopwatch:
             yield item
 
     def read(self, exchanging: float | None) -> Spent:
-        """`exchanging` is an estimate of the time within steps that went to communication."""
+        """Return the time spent so far. `exchanging` estimates the communication within steps."""
         seconds = self.seconds
         within = min(exchanging or 0.0, seconds["steps"])
         return Spent(

@@ -1,4 +1,4 @@
-"""The way from a model to a step that runs: inspect, decide, build; and again after a setback."""
+"""Turning a model into a runnable step: inspect, decide, build, and replan after a failure."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 class Supervisor:
-    """Holds one step with its facts and its plan. Nothing else changes a plan during a call."""
+    """The owner of one step, its facts and its plan. Nothing else changes a plan during a call."""
 
     facts: Facts
     plan: Plan
@@ -63,15 +63,15 @@ class Supervisor:
         self._request = replace(request, keep=self.plan.topology)
 
     def recompiled(self) -> bool:
-        """Whether the model was compiled again, or Keras's function for the step was replaced."""
+        """Return whether the model was recompiled, or Keras's function for the step replaced."""
         return not same_objects(self._marks, compile_marks(self._model, self._workload.mode))
 
     def may_be_outdated(self) -> bool:
-        """False if `follow_model` has nothing to do. It is quick enough to ask at every batch."""
+        """Return False if `follow_model` has nothing to do. Cheap enough to call at every batch."""
         return self._untraced or self._function is not self._known_function
 
     def follow_model(self) -> bool:
-        """Make the step again if Keras would trace another now. Returns whether it did."""
+        """Rebuild the step if Keras would now retrace it. Return whether it was rebuilt."""
         model, recompiled = self._model, self.recompiled()
         thawed = self._untraced and not same_objects(self._trainable, model.trainable_variables)
         if recompiled or thawed:
@@ -86,7 +86,7 @@ class Supervisor:
         return recompiled or thawed
 
     def trace_late(self) -> None:
-        """Have a first run trace the step anew, since callbacks have run after its inspection."""
+        """Make the first run retrace the step, since callbacks have run after its inspection."""
         if not self._untraced:
             return
         if forget := getattr(self.step, "forget_traces", None):
@@ -97,7 +97,7 @@ class Supervisor:
             self.renew()
 
     def renew(self) -> None:
-        """Make the step again, after a callback has compiled the model or moved its variables."""
+        """Rebuild the step, after a callback has compiled the model or moved its variables."""
         with self._stopwatch.on("compile"):
             known = self.facts
             facts = replace(
@@ -106,7 +106,7 @@ class Supervisor:
             self._build(*self._decide(facts))
 
     def run(self, attempt: Callable[[Step], Result], batch_rows: int) -> Result:
-        """Call `attempt` with the step, and with that of a new plan after each setback."""
+        """Call `attempt(step)`. If XLA refuses the step or memory runs out, replan and retry."""
         refusal, self._untraced = None, False
         while True:
             try:

@@ -1,1 +1,1 @@
-"""Saving a run, and taking it up again in another process, on other hardware."""
+"""Saving a run, and resuming it in another process or on other hardware."""

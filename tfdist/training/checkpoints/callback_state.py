@@ -1,6 +1,6 @@
-"""What callbacks have learnt while training: those attributes that have changed since it began.
+"""Saving and restoring the callback attributes that have changed since training began.
 
-Settings such as `patience` are thereby left to the call that resumes.
+Unchanged settings, such as `patience`, therefore come from the call that resumes.
 """
 
 from __future__ import annotations
@@ -20,21 +20,21 @@ from tfdist.training.checkpoints import values
 from tfdist.training.checkpoints.mentions import library_attributes, mentioned_by, user_functions
 from tfdist.training.checkpoints.values import MISSING, Decoder, Encoder, Unrestorable
 
-# These change as a callback sets itself up, which it will do again.
+# Attributes that change during a callback's own setup, which runs again on resuming.
 _SET_UP = {
     stock.EarlyStopping: ("min_delta",),
     stock.ModelCheckpoint: ("min_delta",),
     stock.ReduceLROnPlateau: ("min_delta",),
     stock.TensorBoard: ("_is_tracing", "_profiler_started"),
 }
-# Stands for a callback, and holds the globals and closure contents that callbacks refer to.
+# The key of a pseudo-callback that holds the globals and closure contents that callbacks use.
 _OUTSIDE = "the script"
 # Names the arrays that were changed in place, and so may be shared with the script or the data.
 _IN_PLACE = "changed in place"
 
 
 class CallbackState:
-    """Make it after `on_train_begin`, in which callbacks reset themselves."""
+    """The state of a run's callbacks. Create it after `on_train_begin`, where they reset."""
 
     def __init__(self, model: keras.Model, callbacks: Sequence[stock.Callback]) -> None:
         self._model, functions = model, user_functions(callbacks)
@@ -88,7 +88,7 @@ class CallbackState:
         return state
 
     def restore(self, state: Mapping[str, Mapping[str, Any]]) -> list[str]:
-        """Restore all that can be restored, and return a description of each other thing."""
+        """Restore what can be restored, and return a description of each thing that cannot."""
         classes = {
             each.__name__: each for each in self.mentioned.values() if isinstance(each, type)
         }
@@ -128,7 +128,10 @@ class CallbackState:
 
 
 def _has_state_in_place(value: Any) -> bool:
-    """Lists and dicts are left out: a script collects the results of several runs in those."""
+    """Return whether a global or closure value is state to save: variables, an RNG or an array.
+
+    Lists and dicts are left out, because a script collects the results of several runs in those.
+    """
     holds_variables = values.is_variable(value) or values.variables_of(value) is not None
     return holds_variables or values.is_generator(value) or isinstance(value, np.ndarray)
 

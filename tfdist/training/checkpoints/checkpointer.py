@@ -1,4 +1,4 @@
-"""When a run is saved, what goes into the checkpoint, and putting that back."""
+"""When a run is saved, what goes into the checkpoint, and how it is restored."""
 
 from __future__ import annotations
 
@@ -29,20 +29,23 @@ from tfdist.training.runner import Runner
 
 @dataclass
 class RunPosition:
-    """Where a run stands. The loop keeps it up to date."""
+    """A run's position: its epoch, stage and step. The loop keeps it up to date."""
 
     epoch: int
     stage: Literal["begin", "training", "validation"] = "begin"
     steps: int = 0  # of this epoch
     total_steps: int = 0
-    # After those steps; before an epoch begins, those of the one before.
+    # The logs after those steps; before an epoch begins, the previous epoch's.
     logs: dict[str, Any] | None = None
     stop_training: bool = False
     history: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
 
 
 class Checkpointer(LoopHooks):
-    """With no checkpoint_dir it saves nothing, and with no checkpoint it restores nothing."""
+    """The loop hooks that save a run and restore it.
+
+    Nothing is saved without a `checkpoint_dir`, and nothing is restored without a checkpoint.
+    """
 
     def __init__(
         self,
@@ -65,11 +68,14 @@ class Checkpointer(LoopHooks):
         self._generators: Any = None
         self._terminated = False
         self._recorded: dict[str, int] = {}
-        # What a validation that is broken off must not leave changed.
+        # The seeds and read position before validation, saved instead if it is interrupted.
         self._before_validation: tuple[dict[str, Any], Bookmark] | None = None
 
     def begin(self, epoch: int) -> RunPosition:
-        """After `on_train_begin`. `epoch` is where a new run starts."""
+        """Restore any checkpoint, and return the position to start from.
+
+        Call it after `on_train_begin`. `epoch` is where a new run starts.
+        """
         call, storage, saved = self._call, self._storage, self._storage.saved
         self.at = RunPosition(**saved["position"]) if saved else RunPosition(epoch)
         if not (storage.saves or saved):
@@ -90,11 +96,14 @@ class Checkpointer(LoopHooks):
             self._generators = global_generators()
         log_files.drop_unsaved_rows(call.callbacks, storage.log_lengths, self.at.epoch)
         if storage.folder and not saved and (lengths := log_files.log_lengths(call.callbacks)):
-            storage.folder.write({"logs": lengths})  # in case it breaks off before a checkpoint
+            storage.folder.write({"logs": lengths})  # in case the run dies before a checkpoint
         return self.at
 
     def epoch_has_begun(self) -> None:
-        """Undoes what `on_epoch_begin` has done a second time, such as lowering a rate."""
+        """Mark the epoch as begun. On resuming mid-epoch, undo the repeated `on_epoch_begin`.
+
+        Otherwise a callback could, for example, lower the learning rate twice.
+        """
         if self.at.stage == "begin":
             self.at.stage, self.at.logs = "training", None
         else:
@@ -139,7 +148,10 @@ class Checkpointer(LoopHooks):
             self.save()
 
     def wants_pause(self) -> Pause:
-        """A time limit lets a validation finish, or a long one could never be got past."""
+        """Return the reason to pause now, if any: SIGTERM or the time limit.
+
+        The time limit lets a validation finish, or the run could never get past a long one.
+        """
         late = self.at.stage != "validation" and time.monotonic() >= self._deadline
         worker = current_worker()
         if self._terminated or (worker and worker.terminated and self._storage.saves):
@@ -185,7 +197,7 @@ class Checkpointer(LoopHooks):
         )
 
     def finish(self) -> None:
-        """A run that resume_from had finished already is still to be saved in checkpoint_dir."""
+        """Save into `checkpoint_dir` a run that was already finished in `resume_from`."""
         folder, team = self._storage.folder, self._call.team
         lacks_it = folder is not None and str(folder.last_good) != self._storage.source
         if self._storage.saved and team.from_chief("saving", lacks_it):
@@ -232,15 +244,15 @@ class Checkpointer(LoopHooks):
                         "shuffles or augments it has no seed",
                         about_data=True,
                     )
-        # In an epoch, a loader that draws from the global generators had drawn for batches still
-        # to come. For such a loader, they stay as reading again has left them.
+        # Mid-epoch, a loader that uses the global RNGs had already drawn for batches read ahead.
+        # For such a loader, keep the RNG states that the replay has left.
         in_pass = readers and not readers["training"]["epoch_ended"]
         at_pass = readers["training"]["generators"] if in_pass else None
         if at_pass is None or digest(at_pass) == digest(global_generators()):
             set_global_generators(readers.get("generators"))
 
     def _restore_callbacks(self) -> list[str]:
-        """Restore callbacks and what they had done to the step. Returns what could not be."""
+        """Restore the callbacks and their changes to the step. Return what was not restorable."""
         saved = self._storage.saved
         assert saved is not None
         if step := saved.get("step"):  # format 1 has none

@@ -1,4 +1,4 @@
-"""The arguments with which a callback has compiled the model, and compiling it so again."""
+"""Saving the arguments with which a callback recompiled the model, and reapplying them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _SWITCHES = ("run_eagerly", "steps_per_execution", "jit_compile")
 
 
 class Compiling:
-    """Make it as training begins. An object that exists by then is saved by name, not by config."""
+    """The model's `compile` arguments, in a form that a checkpoint can hold.
+
+    Create it as training begins. An object that exists by then is saved by name, not by config.
+    """
 
     def __init__(self, model: keras.Model, callbacks: CallbackState) -> None:
         self._model, self._start = model, _arguments(model)

@@ -1,4 +1,4 @@
-"""How the run that a checkpoint is from differs from the call that would resume it."""
+"""Comparing a checkpoint's run with the call that would resume it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from tfdist.training.checkpoints.program import (
 
 
 def fact_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """Facts that only one side has are from other versions of Keras or tfdist, and are let pass."""
+    """Describe the first fact that differs, or return None.
+
+    Facts that only one side has come from other versions of Keras or tfdist, and are ignored.
+    """
     for name, value in now.items():
         before = then.get(name, value)
         if before != value and repr(before) != repr(value):  # NaN differs from itself
@@ -24,14 +27,14 @@ def fact_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | No
 
 
 def trace_difference(then: Program | None, now: Program | None) -> str | None:
-    """Return None also if the traces cannot be compared."""
+    """Describe how two traces differ. Return None if they match or cannot be compared."""
     if then is None or now is None or changed_condition(then, now):
         return None
     return program_difference(then, now)
 
 
 def trace_obstacle(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """Say why the traces of two descriptions of a model cannot show them to be the same."""
+    """Return why the traces cannot show whether two models are the same, or None if they can."""
     if "program" not in then:
         return "the checkpoint is in format 1"
     if then["program"] is None or now["program"] is None:
@@ -49,7 +52,7 @@ def model_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | N
     setting = fact_difference(then.get("settings", {}), now["settings"])
     if trace_obstacle(then, now) or calls_python(now["program"]):
         return setting or trace_difference(then.get("program"), now["program"])
-    # A setting is the better name for a difference, but is none if the step does not show it.
+    # A setting names a difference more clearly, but counts only if the trace differs too.
     traced = program_difference(then["program"], now["program"])
     return traced and (setting or traced)
 

@@ -1,4 +1,4 @@
-"""The checkpoints in a folder. Each is one zip file, of JSON and raw arrays, and appears whole."""
+"""A folder of checkpoints. Each is one zip file of JSON and raw arrays, written atomically."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _CONTENTS = "contents.json"
 # The parts of a checkpoint whose arrays stay in the file until they are used.
 _LARGE_PARTS = ("variables", "callbacks")
 _BYTES_AT_ONCE = 1 << 20
-# What the zip and JSON readers raise at changed bytes.
+# What the zip and JSON readers raise for a corrupt file.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, OSError, RuntimeError, ValueError)
 
 
@@ -73,7 +73,7 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Two runs in one folder would delete each other's checkpoints.
+        """Lock the folder, since two runs in it would delete each other's checkpoints.
 
         A new folder is removed again if nothing is saved in it.
         """
@@ -90,7 +90,7 @@ class Folder:
                 import fcntl
 
                 held.append(os.open(self.path, os.O_RDONLY))
-                # Or a loader's worker that outlives a killed run would keep the lock.
+                # Otherwise a loader's worker that outlives a killed run would keep the lock.
                 os.register_at_fork(after_in_child=release)
                 try:
                     fcntl.flock(held[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -111,7 +111,7 @@ class Folder:
             release()
 
     def read_newest(self) -> dict[str, Any] | None:
-        """None if there is no checkpoint."""
+        """Return the contents of the newest undamaged checkpoint, or None if there are none."""
         damaged = []
         for path in (path for path in reversed(self._files()) if path.suffix == ".tfdist"):
             if (contents := _read(path)) is None:
@@ -129,14 +129,14 @@ class Folder:
         return None
 
     def write(self, contents: dict[str, Any]) -> None:
-        """Keeps this checkpoint and the good one before it."""
+        """Write a checkpoint, and delete all others except the last good one."""
         found = self._files()
         number = 1 + max(map(_number, found), default=0)
         path = self.path / f"checkpoint-{number:06}.tfdist"
         unfinished = path.with_suffix(".tfdist.partial")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            for old in found:  # first what is of no use, in case that makes the room
+            for old in found:  # delete partial files first, to free space
                 if old.suffix == ".partial":
                     old.unlink()
             _write(unfinished, contents)
@@ -157,7 +157,7 @@ class Folder:
         self.last_good = path
 
     def _files(self) -> list[Path]:
-        """Oldest first. No other file in the folder is ever looked at."""
+        """Return the checkpoint files, oldest first. No other file in the folder is touched."""
         named = (path for path in self.path.glob("checkpoint-*") if _NAME.fullmatch(path.name))
         return sorted((path for path in named if path.is_file()), key=_number)
 
@@ -182,7 +182,7 @@ def _write(path: Path, contents: dict[str, Any]) -> None:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
-    """None if it is damaged. The CRC of every part is checked."""
+    """Return a checkpoint's contents, or None if it is damaged. Every part's CRC is checked."""
     try:
         archive = zipfile.ZipFile(path)  # closed once the last of its arrays is dropped
         packed = json.loads(archive.read(_CONTENTS))
@@ -205,7 +205,7 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 
 def _flush_names(folder: Path) -> None:
-    """So that after a power cut the old checkpoints are not gone while the new one is missing."""
+    """Sync the folder, so that a power cut cannot lose both the old checkpoints and the new one."""
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:

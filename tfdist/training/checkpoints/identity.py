@@ -1,4 +1,4 @@
-"""The facts by which a checkpoint is known to belong to a call."""
+"""The facts that tell whether a checkpoint belongs to a call."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def identify(
     runners: tuple[Runner, Runner | None],
     saved: dict[str, Any] | None,
 ) -> dict[str, Any]:
-    """`saved` is the checkpoint that the call resumes from. All ranks get the chief's facts."""
+    """Describe the call's model, arguments and data. All ranks get the chief's description.
+
+    `saved` is the checkpoint that the call resumes from, if any.
+    """
     training, validation = runners
     source, plan, optimizer = training.source, training.plan, call.model.optimizer
     facts = {
@@ -51,7 +54,7 @@ def identify(
         by_rank = call.team.gather("describing its data", (rows, has_checksum and _checksum(own)))
         facts |= {f"the number of rows on rank {n}": each[0] for n, each in enumerate(by_rank)}
         data = [each[1] for each in by_rank] if has_checksum else None
-    # Once it has trained, as in a notebook whose cell is run again, a callback may have moved it.
+    # After training, as when a notebook cell is rerun, a callback may have changed the rate.
     if optimizer is not None and not keras.ops.convert_to_numpy(optimizer.iterations):
         rate = f"{float(keras.ops.convert_to_numpy(optimizer.learning_rate)):.5g}"
         facts[FIRST_RATE] = rate
@@ -91,7 +94,10 @@ def runs_eagerly(runner: Runner) -> bool:
 
 
 def program_of(model: keras.Model, training: Runner) -> Program | None:
-    """An eager step is not traced: its Python may need values, or keep what it is given."""
+    """Return the training step's fingerprint, or None if it runs eagerly.
+
+    An eager step is not traced: its Python may need concrete values, or keep what it is given.
+    """
     return None if runs_eagerly(training) else trace_program(model, training.source.example)
 
 

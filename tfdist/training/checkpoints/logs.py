@@ -1,4 +1,4 @@
-"""Bringing the history and the CSV logs back to where a checkpoint was saved."""
+"""Restoring the history and the CSV logs to their state at a checkpoint."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from keras.callbacks import Callback, CSVLogger
 
 
 def log_lengths(callbacks: Sequence[Callback]) -> dict[str, int]:
-    """Return the bytes in the file of each CSVLogger that appends."""
+    """Return the file size, by path, of each CSVLogger that appends."""
     paths = [Path(each.filename) for each in _loggers(callbacks, append=True)]
     return {str(path): path.stat().st_size for path in paths if path.is_file()}
 
@@ -40,7 +40,7 @@ def drop_unsaved_rows(
 def replay_history(
     model: keras.Model, callbacks: Sequence[Callback], history: Sequence[tuple[int, dict[str, Any]]]
 ) -> None:
-    """A CSVLogger that does not append has just emptied its file."""
+    """Replay the saved epochs into `model.history`, and each CSVLogger that emptied its file."""
     for callback in [model.history, *_loggers(callbacks, append=False)]:
         for epoch, logs in history:
             callback.on_epoch_end(epoch, dict(logs))

@@ -1,4 +1,4 @@
-"""What the code of callbacks refers to outside itself: globals, and the contents of closures."""
+"""Finding the globals and closure contents that callbacks' code refers to."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from keras.callbacks import Callback
 
 
 def user_functions(callbacks: Iterable[Callback]) -> list[FunctionType]:
-    """The callbacks' methods and the functions that they hold, but for Keras's and tfdist's."""
+    """Return the callbacks' methods and the functions they hold, except Keras's and tfdist's."""
     found = []
     for callback in callbacks:
         for owner in (callback, *type(callback).__mro__):
@@ -27,7 +27,7 @@ def user_functions(callbacks: Iterable[Callback]) -> list[FunctionType]:
 
 
 def mentioned_by(functions: Iterable[FunctionType]) -> dict[str, Any]:
-    """By name. Functions that they call are followed within their own module."""
+    """Return the functions' globals and closure contents by name, following same-module helpers."""
     found: dict[str, Any] = {}
     pending = list(dict.fromkeys(functions))
     for function in pending:
@@ -41,14 +41,14 @@ def mentioned_by(functions: Iterable[FunctionType]) -> dict[str, Any]:
 
 
 def is_library(kind: type) -> bool:
-    """Whether a class comes from Python or an installed package, and not from the user's code."""
+    """Return whether a class comes from Python or an installed package, not the user's code."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     known = _package(kind) in sys.stdlib_module_names or _package(kind) in ("keras", "tfdist")
     return known or "site-packages" in file or "dist-packages" in file
 
 
 def library_attributes(callback: Callback) -> set[str]:
-    """The names that those of its classes use which come from a library."""
+    """Return the names used by the methods of the callback's classes that come from a library."""
     members = [
         v for kind in type(callback).__mro__ if is_library(kind) for v in vars(kind).values()
     ]
@@ -63,7 +63,7 @@ def _package(thing: Any) -> str:
 def _references(function: FunctionType) -> Iterator[tuple[str, Any]]:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it is empty
+        with suppress(ValueError):  # an empty cell
             yield name, cell.cell_contents
     for name in _global_names(code):
         if name in function.__globals__:

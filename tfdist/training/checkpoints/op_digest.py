@@ -16,12 +16,12 @@ _SCALAR_TOLERANCE, _ARRAY_TOLERANCE = 1e-6, 1e-4
 
 
 class OpDigest:
-    """Takes a trace's ops and constants in order, free of the names that a process gave them."""
+    """A running hash of a trace's ops and constants, in order, without process-specific names."""
 
     def __init__(self) -> None:
         self.digest = hashlib.sha256()
         self.ops: Counter[str] = Counter()
-        # For each constant of floats: a number, how far it may move, and whether it is a scalar.
+        # For each float constant: its value or weighted sum, a tolerance, and whether it is scalar.
         self.floats: list[tuple[float, float, bool]] = []
 
     def note(self, *facts: Any) -> None:

@@ -1,7 +1,7 @@
 """A fingerprint of what a model's training step computes, from its trace for one device.
 
 The trace is made of shapes alone, so it is the same for every strategy, device count and
-micro-batch size, and gives no lazy or split variable memory.
+micro-batch size, and allocates no lazy or split variable.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def trace_program(model: keras.Model, example: Batch) -> Program:
 
 
 def program_difference(then: Program, now: Program) -> str | None:
-    """Say how two traces differ, or return None if they are the same."""
+    """Describe how two traces differ, or return None if they are the same."""
     for name in {**now["ops"], **then["ops"]}:
         if (before := then["ops"].get(name, 0)) != (after := now["ops"].get(name, 0)):
             return f"the step's count of {name} ops was {before}, and is now {after}"
@@ -71,13 +71,13 @@ def program_difference(then: Program, now: Program) -> str | None:
 
 
 def changed_condition(then: Program, now: Program) -> str | None:
-    """Name what can make the same model trace differently, if that has changed."""
+    """Return the name of a changed condition that can alter the same model's trace, or None."""
     before, after = then["conditions"], now["conditions"]
     return next((name for name in before if after.get(name, before[name]) != before[name]), None)
 
 
 def calls_python(program: Program) -> bool:
-    """Whether part of the step is hidden from its trace."""
+    """Return whether the step calls Python, which hides part of it from the trace."""
     return not _PYTHON_OPS.isdisjoint(program["ops"])
 
 

@@ -1,4 +1,4 @@
-"""Listing the jaxpr of a training step on JAX."""
+"""Feeding the jaxpr of a JAX training step into an `OpDigest`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def platform() -> str:
-    """Keras picks some kernels by the device's model."""
+    """Return the device's model, by which Keras picks some kernels."""
     return str(jax.local_devices()[0].device_kind)
 
 

@@ -1,4 +1,4 @@
-"""Listing the graph of a training step on TensorFlow."""
+"""Feeding the graph of a TensorFlow training step into an `OpDigest`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _NAMING_ATTRIBUTES |= {"config_proto", "api_implements", "api_preferred_device"}
 
 
 def platform() -> str:
-    """Keras traces some layers otherwise where there is a GPU."""
+    """Return "GPU" or "CPU". Keras traces some layers differently when there is a GPU."""
     return "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
 
 

@@ -1,4 +1,4 @@
-"""Finding the checkpoint that a call resumes from, and whether it is that call's."""
+"""Finding the checkpoint to resume from, and checking that it belongs to this call."""
 
 from __future__ import annotations
 
@@ -22,17 +22,20 @@ _DESCRIPTION = ("model", "settings", "program")
 
 @dataclass
 class Storage:
-    """The chief's arguments count, and only the chief touches the files."""
+    """A call's checkpoint settings, and the checkpoint that it resumes from.
+
+    The chief's arguments apply to all ranks, and only the chief touches the files.
+    """
 
     saves: bool = False
     every: int | None = None  # steps; None for each epoch
     anyway: bool | str = False
-    # The checkpoint to resume from, but for its variables, and where it was found.
+    # The checkpoint to resume from, without its variables, and its path.
     saved: dict[str, Any] | None = None
     source: str = ""
     # The identity of each checkpoint that was found, by its path.
     identities: dict[str, Any] = field(default_factory=dict)
-    # The parts of the checkpoint that do not suit this call, and that `anyway` does without.
+    # The parts of the checkpoint that do not suit this call, and that `resume_anyway` skips.
     dropped: set[Literal["readers", "optimizer", "rate", "comparison"]] = field(default_factory=set)
     # On the chief only.
     folder: Folder | None = None
@@ -52,7 +55,7 @@ class Storage:
 
 
 def open_storage(given: Arguments, team: Team, at_end: ExitStack) -> Storage:
-    """The folder stays locked until `at_end`."""
+    """Lock the checkpoint folder until `at_end` closes, and find the checkpoint to resume from."""
     with team.alone():
         storage = _open(given, at_end) if team.rank == 0 else Storage()
     names = "saves", "every", "anyway", "saved", "source", "identities"
@@ -61,10 +64,10 @@ def open_storage(given: Arguments, team: Team, at_end: ExitStack) -> Storage:
 
 
 def require_same_run(storage: Storage, identity: dict[str, Any], epochs: int) -> dict[str, Any]:
-    """Refuse another run's checkpoints. Returns the identity under which the run goes on."""
+    """Raise if the checkpoint is another run's. Return the identity that the run continues with."""
     assert storage.saved is not None
     saved, position = storage.saved["identity"], storage.saved["position"]
-    # A model that is as callbacks had left it, as when a notebook's cell is run again.
+    # The model may already be as callbacks left it, as when a notebook cell is rerun.
     latest = storage.saved.get("step", {}).get("latest")
     is_latest = latest and not differences.model_difference(latest, identity)
     if is_latest and differences.model_difference(saved, identity):

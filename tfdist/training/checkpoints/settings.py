@@ -48,7 +48,7 @@ def read_settings(model: keras.Model) -> Settings:
 def write_settings(model: keras.Model, settings: Mapping[str, Any]) -> None:
     if not settings:
         return
-    # Setting `trainable` sets that of all that a layer holds, so those come after it.
+    # Setting a layer's `trainable` also sets its sublayers' and weights', so they are set after it.
     wanted = read_settings(model) | dict(settings)
     for title, owner, name in _attributes(model):
         value, current = wanted.get(title, ()), getattr(owner, name)
@@ -95,7 +95,7 @@ def _code(function: Any, title: str) -> Settings:
     if (function.__module__ or "").startswith("keras"):
         return {title: (function.__name__, *filter(_is_scalar, bound))}
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # it is empty
+        with suppress(ValueError):  # an empty cell
             bound.append(cell.cell_contents)
     scalars = list(filter(_is_scalar, [*bound, *(function.__defaults__ or ())]))
     checksum = zlib.crc32(repr([_instructions(function.__code__), scalars]).encode())

@@ -1,4 +1,4 @@
-"""What callbacks have done to the step: compiling it again, and changing what it is traced from.
+"""Saving and restoring callbacks' changes to the step: recompiling, and changed settings.
 
 A compiled step keeps the Python values that it was traced with, and on JAX also those of variables
 that the model does not own. A resumed run must trace its steps with these, not with the latest.
@@ -35,21 +35,21 @@ class _Traces:
 
     def __init__(self, model: keras.Model, mode: Mode, values: Mapping[int, Any]) -> None:
         self.marks = compile_marks(model, mode)
-        # By the rows of a batch, oldest first: what `StepState._values` was as it was traced.
+        # By batch size, oldest first: the result of `StepState._values` when it was traced.
         self.values = dict(values)
         # The batch sizes that have run in this process.
         self.rows: set[int] = set()
-        # Of the training step. Until the step has run, it is the saved run's.
+        # The training step's fingerprint. Until the step has run, it is the saved run's.
         self.program: Program | None = None
 
 
 class StepState:
-    """Make it after `on_train_begin`.
+    """The changes that callbacks have made to the steps. Create it after `on_train_begin`.
 
     Args:
         start: The model's settings before any callback ran.
         built_for: `compiled_with(model)` when the runners were made.
-        object_to: Is told how a resumed step differs from the saved one.
+        object_to: Called with how a resumed step differs from the saved one.
     """
 
     def __init__(
@@ -159,7 +159,10 @@ class StepState:
             build_eagerly(self._model, mode, runner.source.example)
 
     def _fingerprint(self, traces: _Traces) -> None:
-        """Only the user's own code can have changed the step since the call began."""
+        """Fingerprint the training step, and object if it differs from the saved one.
+
+        Skipped if no fingerprint was saved and no user code runs, as nothing else changes the step.
+        """
         if traces.program or self._callbacks.runs_users_code:
             then, traces.program = traces.program, program_of(self._model, self._runners["train"])
             if difference := trace_difference(then, traces.program):
@@ -217,5 +220,5 @@ class StepState:
 
 
 def compiled_with(model: keras.Model) -> list[Any]:
-    """Return the objects that `compile` replaces, and with them variables."""
+    """Return the objects that `compile` replaces, along with their variables."""
     return compile_marks(model, "train")[:2]

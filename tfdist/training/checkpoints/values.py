@@ -1,6 +1,6 @@
-"""The values that callbacks keep, as plain data; and putting those back into live objects.
+"""Encoding callbacks' values as plain data, and decoding them back into live objects.
 
-What is not plain data is written as a dict with a `_KIND`.
+A value that is not plain data is written as a dict tagged with `_KIND`.
 """
 
 from __future__ import annotations
@@ -38,12 +38,12 @@ MISSING: Any = object()
 
 
 class Unrestorable(Exception):
-    """Its message is the name of a class."""
+    """Raised for a saved value that cannot be restored. The message is its class name."""
 
 
 @dataclass
 class Fetched:
-    """A variable's value, which reaches the host only as it is written."""
+    """A variable's value, copied to the host only when it is written."""
 
     variable: Any
 
@@ -52,12 +52,12 @@ class Fetched:
 
 
 class Encoder:
-    """Encodes one value, and notes what it meets in it.
+    """An encoder for one value, which records the variables and opaque objects found in it.
 
     Args:
         known: The names of the model's parts, by id. These are saved with the model.
-        old: The ids of the opaque objects that were there before training, or None if it is
-            still before.
+        old: The ids of the opaque objects that were there before training, or None if training
+            has not begun.
     """
 
     def __init__(self, known: Mapping[int, str], old: Mapping[int, Any] | None) -> None:
@@ -126,13 +126,16 @@ class Encoder:
 
 
 class Decoder:
-    """`known` has the model's parts by name, and `classes` those that may be instantiated."""
+    """A decoder that restores encoded values into live objects.
+
+    `known` has the model's parts by name, and `classes` the classes that may be instantiated.
+    """
 
     def __init__(self, known: Mapping[str, Any], classes: Mapping[str, Any]) -> None:
         self._known, self._classes = known, classes
 
     def decode(self, saved: Any, current: Any = MISSING) -> Any:
-        """Return the saved value. Containers, variables and generators are `current`, refilled.
+        """Return the saved value, refilling `current` if it is a container, variable or RNG.
 
         Raises:
             Unrestorable: If it needs an object that is not there.
@@ -223,7 +226,7 @@ def is_generator(value: Any) -> bool:
 
 
 def variables_of(value: Any) -> list[Any] | None:
-    """Of an object whose state is all in its variables; None for any other."""
+    """Return the variables of an object that has no other state, or None for any other object."""
     if isinstance(value, keras.Layer | keras.Metric | keras.Optimizer):
         return list(value.variables)
     is_tensorflows = type(value).__name__ == "Generator" and not is_generator(value)

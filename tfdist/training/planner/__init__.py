@@ -1,1 +1,1 @@
-"""`tfdist.plan`: the decision of `fit`, and what it takes, without the training."""
+"""`tfdist.plan`: the plan that `fit` would choose, and its cost, without training."""

@@ -1,4 +1,4 @@
-"""Asking XLA's CUDA compiler what a plan needs on its GPUs, which need not be there."""
+"""Asking XLA's CUDA compiler how much memory a plan needs, even if its GPUs are absent."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ _ESTIMATED = "Memory is an estimate, because"
 class Answer:
     facts: Facts
     plan: Plan
-    # The bytes that one device needs, or None if the compiler has not told them.
+    # The bytes that one device needs, or None if the compiler gave no figure.
     peak: int | None = None
     notes: tuple[str, ...] = ()
 
 
 class Compiler:
-    """Serves one query. `twin` may be traced, and `example` has rows that it can take."""
+    """Access to the CUDA compiler for one query. It traces `twin` on rows like `example`."""
 
     def __init__(self, twin: keras.Model, example: Batch, query: Query) -> None:
         self._twin, self._example, self._query = twin, example, query
@@ -51,11 +51,11 @@ class Compiler:
         self._is_available = installed and query.compiler is not False
 
     def ask(self, hardware: Hardware, facts: Facts, plan: Plan, device: Device | None) -> Answer:
-        """Where the step turns out too large, take smaller micro-batches, as `fit` would."""
+        """Compile for the plan's peak memory, shrinking micro-batches as `fit` would if needed."""
         if not self._is_available or hardware.reached != "GPU":
             return Answer(facts, plan)
         room, estimate = hardware.device_memory, layout_of(plan, facts).memory(1)
-        if room and estimate.weights + estimate.optimizer > room:  # which is exact already
+        if room and estimate.weights + estimate.optimizer > room:  # this part is exact already
             return Answer(facts, plan)
         if obstacle := self._obstacle(plan, device):
             return Answer(facts, plan, notes=(f"{_ESTIMATED} {obstacle}.",))
@@ -86,7 +86,7 @@ class Compiler:
         from tfdist.engines.mesh.steps import peak_bytes
         from tfdist.training.planner.dry_run import DryRun
 
-        if plan.backend == "tensorflow":  # JAX starts but once, so it must as a later `fit` needs
+        if plan.backend == "tensorflow":  # JAX starts only once, so start it as a later `fit` needs
             from tfdist.engines.tf.bridge.trial import open_bridge
 
             here = hardware_for("auto")

@@ -24,7 +24,7 @@ _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimiz
 class DryRun:
     """The program that `fit` would run on these devices, for batches of `rows` like the example's.
 
-    It builds what the model lacks, as `fit` does, but gives no variable memory.
+    It builds what the model lacks, as `fit` does, but allocates no variables.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class DryRun:
         ]
 
     def lower(self, resident_rows: int | None = None, platform: str | None = None) -> Any:
-        """Lower it for a streamed batch, or for a table of so many rows that is on the devices."""
+        """Lower the program for a streamed batch, or a device table of `resident_rows` rows."""
         bounds = jax.ShapeDtypeStruct((3,), "int32")
         with self._mesh.dtypes(), lazy():
             traced = self._programs.trace(self.state, self._block(resident_rows), bounds)
@@ -129,7 +129,7 @@ class DryRun:
 
 
 class _Unplaced(ShardedState):
-    """Tells how `ShardedState` would hold the variables, and leaves them where they are."""
+    """A `ShardedState` that works out the variables' layout without moving them."""
 
     def lay_out(self, model: keras.Model) -> None:
         self._note_splittable(model)

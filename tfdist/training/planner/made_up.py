@@ -1,4 +1,4 @@
-"""A row of data for a model that comes with none. Its shapes count, and its values do not."""
+"""Synthetic rows for planning a model without data. Only their shapes matter."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ from tfdist.model.inputs import declared_inputs, symbolic
 from tfdist.model.lazy import lazy
 from tfdist.model.refusal import model_errors
 
-# The shape of a row of targets, given that of the output. The last is a time and an event.
+# Guesses at a target row's shape, given the output's. The last is a (time, event) pair.
 _LIKE_OUTPUT, _LABELS = (lambda shape: shape), (lambda shape: shape[:-1])
 _GUESSES = (_LIKE_OUTPUT, _LABELS, lambda _: (1,), lambda _: (2,))
 
 
 def made_up_rows(model: keras.Model, input_shape: Any) -> Iterator[Batch]:
-    """The likeliest first. If the caller can use none, the input's shape may be at fault."""
+    """Yield candidate one-row batches, the likeliest first.
+
+    If the caller can use none, the input shape may be at fault, so it is checked by a trace.
+    """
     inputs, outputs = _input_specs(model, input_shape), symbolic(model, "output")
     if outputs is not None and _is_whole(outputs):
         yield from _likely_rows(model, inputs, outputs)
@@ -35,7 +38,7 @@ def made_up_rows(model: keras.Model, input_shape: Any) -> Iterator[Batch]:
 
 
 def _input_specs(model: keras.Model, input_shape: Any) -> Any:
-    """Symbolic inputs of one row, with every size known."""
+    """Return symbolic inputs of one row, with every size known."""
     declared = symbolic(model, "input")
     given = _shapes(input_shape)
     if declared is None:
@@ -55,7 +58,10 @@ def _is_whole(outputs: Any) -> bool:
 
 
 def _inferred_outputs(model: keras.Model, inputs: Any) -> Any:
-    """None unless the layers tell every size. It saves a large model a trace of several seconds."""
+    """Return the output specs if the layers declare every size, or None.
+
+    This saves a large model a trace of several seconds.
+    """
     # A trace will meet the same error, and report it. Keras wraps some in a RuntimeError.
     with suppress(RuntimeError, *model_errors()), lazy():
         if _is_whole(outputs := model.compute_output_spec(inputs)):
@@ -64,7 +70,7 @@ def _inferred_outputs(model: keras.Model, inputs: Any) -> Any:
 
 
 def _traced_outputs(model: keras.Model, inputs: Any) -> Any:
-    """It builds an unbuilt model, with no memory for the weights."""
+    """Return the output specs from a trace, which builds the model without allocating weights."""
 
     class Forward(keras.Operation):
         def call(self, x: Any) -> Any:
@@ -82,7 +88,7 @@ def _traced_outputs(model: keras.Model, inputs: Any) -> Any:
 
 
 def _likely_rows(model: keras.Model, inputs: Any, outputs: Any) -> Iterator[Batch]:
-    """Several, since a loss does not declare what its targets are like."""
+    """Yield a row for each guess at the targets' shape, since a loss does not declare it."""
     x, flat = keras.tree.map_structure(_row, inputs), keras.tree.flatten(outputs)
     if model.loss is None:
         yield Batch(x)
@@ -96,12 +102,12 @@ def _likely_rows(model: keras.Model, inputs: Any, outputs: Any) -> Iterator[Batc
 
 
 def repeated(example: Batch, rows: int) -> Batch:
-    """So many rows, taken in turn from the example."""
+    """Return `rows` rows, cycling through the example's."""
     return example.map(lambda array: array[np.arange(rows) % len(array)])
 
 
 def _shapes(given: Any) -> Any:
-    """A tuple of sizes, or a list or dict of them."""
+    """Check `input_shape`, and return it as a tuple of sizes, or a list or dict of those."""
     if given is None:
         return None
     if isinstance(given, Mapping):
@@ -167,7 +173,7 @@ def _filled_in(tensor: Any, shape: tuple[int, ...] | None) -> Any:
 
 
 def _row(tensor: Any) -> np.ndarray:
-    """1 is an id in any vocabulary, and hides no position as a mask."""
+    """Make up values for one input. Integers are 1: a valid id in any vocabulary, and unmasked."""
     if tensor.dtype == "string":
         return np.full(tensor.shape, "text")
     if keras.backend.is_float_dtype(tensor.dtype):

@@ -1,4 +1,4 @@
-"""From a model and a query to a plan for each machine."""
+"""Making a plan for each machine of a query."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class _Subject:
     _splits: dict[int, SplitFacts] = field(default_factory=dict)
 
     def split_facts(self, replicas: int) -> SplitFacts | None:
-        """The analysis of the step, or None where it cannot be traced on made-up rows."""
+        """Return the step's split analysis; None on JAX, or if made-up rows cannot be traced."""
         if keras.backend.backend() != "tensorflow" or self.facts.profile_obstacle:
             return None
         from tfdist.engines.tf.engine import split_facts
@@ -75,9 +75,9 @@ class _Subject:
 def plan_machines(
     model: keras.Model, query: Query, input_shape: Any = None, example: Batch | None = None
 ) -> Plans:
-    """`example` holds real rows, as NumPy arrays. Without it, one is made up."""
+    """Return a plan for each machine. `example` holds real rows in NumPy, or one is made up."""
     compiled = isinstance(model, keras.Model) and model.compiled
-    arguments.check_model(model, "fit" if compiled else "plan")  # what else it finds concerns `fit`
+    arguments.check_model(model, "fit" if compiled else "plan")  # its other errors concern `fit`
     examples: Iterable[Batch] = [example] if example else made_up_rows(model, input_shape)
     python_seed = random.getstate()
     try:
@@ -117,7 +117,7 @@ def _study(model: keras.Model, examples: Iterable[Batch], run: RunSize) -> _Subj
 
 
 def _evident_traits(model: keras.Model) -> StepTraits:
-    """What the layers show. An engine, which has the step's ops, may find more against XLA."""
+    """Return the traits that the layers show. An engine sees ops, so may find more against XLA."""
     return StepTraits(
         eager=Why.RUNS_EAGERLY() if model.run_eagerly else None,
         xla_obstacle=jit_obstacle(model),
@@ -127,7 +127,10 @@ def _evident_traits(model: keras.Model) -> StepTraits:
 
 
 def _building_for(model: keras.Model) -> AbstractContextManager[Any]:
-    """Lazily, unless the model is from a strategy's scope, where its optimizer must be made too."""
+    """Return the context to build in: lazy, or the strategy scope that the model was made in.
+
+    A model from a strategy's scope must have its optimizer made there too.
+    """
     if keras.backend.backend() == "tensorflow":
         from tfdist.engines.tf.scopes import is_from_scope
 
@@ -205,7 +208,7 @@ def _billed(plan: Plan, forecast: Forecast, device_watts: float | None, query: Q
 def _timed(
     subject: _Subject, facts: Facts, plan: Plan, forecast: Forecast, run: RunSize
 ) -> tuple[Forecast, Timing | None]:
-    """Add the time on this machine. The timing is None unless steps were run."""
+    """Add this machine's step time to the forecast. The timing is None unless steps were run."""
     rows = run.batch_size
     if plan.ranks > 1:
         note = "No step was timed, because all ranks would have to take part."

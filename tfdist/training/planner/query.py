@@ -1,4 +1,4 @@
-"""The arguments of `tfdist.plan`, checked. It needs no framework, so a mistake is told at once."""
+"""The checked arguments of `tfdist.plan`. No framework is imported, so mistakes fail fast."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tfdist.errors import InputError, did_you_mean
 from tfdist.hardware.catalogue import HERE, Catalogue, Machine, load_catalogue
 from tfdist.planning.forecast import RunSize
 
-# Beyond it, a number is a slip, and the arithmetic on it may overflow.
+# A larger number is a typo, and arithmetic on it may overflow.
 _MOST = 10**15
 
 

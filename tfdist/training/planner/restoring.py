@@ -16,7 +16,7 @@ from tfdist.model.unallocated import is_lazy
 
 @contextmanager
 def restoring(variables: Iterable[keras.Variable]) -> Iterator[None]:
-    """Afterwards each has its value and its place again, and a lazy one is lazy again."""
+    """Restore each variable's value and placement on exit, and make lazy ones lazy again."""
     restorers = list(map(_restorer, variables))
     try:
         yield
@@ -55,7 +55,7 @@ def _restorer(variable: keras.Variable) -> Callable[[], None]:
 
 
 def _host_copy(variable: keras.Variable) -> Any:
-    """None where steps cannot change what the value comes from."""
+    """Return a host copy of the value, or None if steps cannot change what it is computed from."""
     if not is_lazy(variable):
         return variable.numpy().copy()
     if variable.stored is None and not variable.repeatable:

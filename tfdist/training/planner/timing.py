@@ -42,7 +42,7 @@ class Timing(NamedTuple):
 
 
 def time_steps(twin: keras.Model, example: Batch, plan: Plan, run: RunSize) -> Timing:
-    """Trains as `fit` does, on rows like the example's, and then puts all state back."""
+    """Time steps as `fit` runs them, on rows like the example's, and then restore all state."""
     row_bytes = sum(array[:1].nbytes for array in example.arrays())
     steps = min(_TABLE_STEPS, max(2, _TABLE_BYTES // (row_bytes * run.batch_size)))
     # With the run's own last batch, which may have to be compiled apart.
@@ -67,7 +67,7 @@ def time_steps(twin: keras.Model, example: Batch, plan: Plan, run: RunSize) -> T
 
 
 def probe_device(name: str, dtype: str) -> Device:
-    """The default device, with what it reaches on plain work in the place of its peak figures."""
+    """Benchmark the default device, and return a `Device` with measured, not peak, figures."""
     side = 1024 if is_cpu(name) else 4096
     matrix, vector = ops.ones((side, side), dtype), ops.ones((2**24,), "float32")
 
@@ -84,11 +84,11 @@ def probe_device(name: str, dtype: str) -> Device:
 
 @dataclass
 class _Clock:
-    """Takes the place of the progress line, and so hears of each run of steps."""
+    """A step timer that stands in for `Progress`, and so is told of each run of steps."""
 
-    # Seconds a step.
+    # Seconds per step, in each window.
     windows: list[float] = field(default_factory=list)
-    # Up to the end of the last run that compiled.
+    # The seconds and steps up to the end of the last run that compiled.
     compiling: float = 0
     compiling_steps: int = 0
     in_epoch: int = 0

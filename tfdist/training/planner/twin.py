@@ -1,6 +1,6 @@
 """A model to try things on: the user's layers, with a loss, metrics and optimizer of its own.
 
-Keras settles these by the first batch that they see, which must not be a made-up one. It has no
+Keras builds these from the first batch that they see, which must not be a made-up one. It has no
 public way to copy a model that lacks a config, so this file reads private attributes.
 """
 
@@ -14,7 +14,7 @@ from tfdist.model.internals import loss_weights, methods_replaced
 
 
 def twin_of(model: keras.Model) -> keras.Model:
-    """It shares the model's variables, and whatever of the compiled state is built already."""
+    """Return a shallow copy of the model that shares its variables and any built compile state."""
     twin, attributes = object.__new__(type(model)), dict(vars(model))
     for name, value in attributes.items():
         if isinstance(value, keras.Optimizer) and not value.built:

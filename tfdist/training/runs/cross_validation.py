@@ -23,12 +23,12 @@ from tfdist.training.runs.result import CrossValidation
 from tfdist.training.runs.run import runs_from
 from tfdist.training.runs.scheduler import run_all
 
-# Of a fold's training rows, for callbacks that watch a validation score.
+# The share of a fold's training rows held out for callbacks that monitor a validation score.
 _USUAL_VALIDATION_SPLIT = 0.15
 
 
 class Functions(NamedTuple):
-    """`tfdist.fit`, `evaluate` and `predict`, which lie in a layer above this one."""
+    """`tfdist.fit`, `evaluate` and `predict`, passed in because they are in a higher layer."""
 
     fit: Callable[..., Any]
     evaluate: Callable[..., Any]
@@ -94,7 +94,7 @@ def cross_validate(
     check_validation(arguments.get("validation_split"), 1)
     table, seed = read_table(data, ""), int(arguments.get("seed") or 0)
     team = join(keras.backend.backend()).team
-    with team.call():  # a splitter with no seed would cut otherwise on each rank
+    with team.call():  # an unseeded splitter would cut different folds on each rank
         folds = team.from_chief("cutting folds", folds_for(cv, table.rows, data.y, groups, seed))
     study = _Study(functions, table, group_numbers(groups, table.rows), seed)
     given = [{"model": build(), "callbacks": callbacks and callbacks()} for _ in folds]
@@ -137,7 +137,7 @@ def _watches_validation(callback: keras.callbacks.Callback) -> bool:
 
 
 def _in_order_of_rows(rows: int, held: Sequence[np.ndarray], *parts: Any) -> Any:
-    """Give a row the mean of its predictions, or NaN if no fold has held it out."""
+    """Return predictions in row order: the mean over folds, or NaN for a row never held out."""
     if parts[0] is None:
         return None
     places, values = np.concatenate(held), np.concatenate(parts)

@@ -75,7 +75,7 @@ class Pool:
             self.terminate()
 
     def collect(self, seconds: float) -> dict[int, Outcome]:
-        """Wait at most so long for a run to end, and free its device."""
+        """Wait up to `seconds` for a run to end, free its device, and return {index: outcome}."""
         with suppress(queue.Empty):
             index, outcome = self._ended.get(timeout=seconds)
             self._free.append(self._running.pop(index).worker.topology)
@@ -87,7 +87,7 @@ class Pool:
         return {index: _epochs_of(running) for index, running in self._running.items()}
 
     def terminate(self) -> None:
-        """Have each run end, with a checkpoint if it keeps them."""
+        """Tell each run to end, saving a checkpoint if it has a `checkpoint_dir`."""
         self.terminated = True
         for run, worker, *_ in list(self._running.values()):
             worker.interrupted = run.arguments.get("checkpoint_dir") is None
@@ -109,7 +109,7 @@ def _epochs_of(running: _Running) -> int:
 
 
 def _keras_settings() -> Callable[[], None]:
-    """Keras keeps these for each thread. Return a function that gives another thread ours."""
+    """Return a function that copies this thread's thread-local Keras settings to another thread."""
     config = keras.config
     policy, flash = config.dtype_policy(), config.is_flash_attention_enabled()
     logs, filters = config.is_interactive_logging_enabled(), config.is_traceback_filtering_enabled()
@@ -127,7 +127,10 @@ def _keras_settings() -> Callable[[], None]:
 
 
 def _to_default_device(model: keras.Model, worker: Worker) -> None:
-    """JAX cannot compute with two models that lie on different devices, as an ensemble would."""
+    """Move a model to JAX's default device, since JAX cannot combine models on different ones.
+
+    An ensemble of the trained models needs this.
+    """
     if worker.topology.backend == "jax" and not worker.topology.devices[0].endswith(":0"):
         for variable in state_of(model, "train").values():
             if id(variable) not in worker.shared_variables:

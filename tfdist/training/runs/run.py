@@ -20,7 +20,7 @@ from tfdist.training.arguments import Arguments, check_counts, check_model
 from tfdist.training.callbacks import flatten_callbacks
 from tfdist.training.overrides import has_override
 
-# `fit_many` gives each run one device, so these have nothing to say.
+# `fit_many` gives each run one device, so these do not apply.
 _FOR_SEVERAL_DEVICES = {"strategy", "sharded_input", "compression", "stall_timeout"}
 _FIT_ARGUMENTS = {each.name for each in fields(Arguments)} - _FOR_SEVERAL_DEVICES - {"steps"}
 
@@ -30,7 +30,7 @@ class Run:
     model: keras.Model
     # For `fit`, without the model.
     arguments: Mapping[str, Any]
-    # Trains by `arguments`. Returns the history, and any plain data that the caller wants.
+    # Trains with `arguments`. Returns the history, and any plain data that the caller wants.
     work: Callable[..., tuple[keras.callbacks.History, Any]]
     # When its `time_limit` starts to count, if that is not when the run itself starts.
     clock_started: float | None = None

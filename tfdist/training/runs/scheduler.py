@@ -35,7 +35,7 @@ def run_all(runs: Sequence[Run], verbose: int | str, max_parallel: int | None) -
     """Return each run's outcome, in order. Under a launcher, every rank gets all of them.
 
     Raises:
-        RunsFailed: Once the other runs have ended.
+        RunsFailed: If any run fails, once the others have ended.
     """
     arguments.check_choice("verbose", verbose, "auto", 0, 1, 2)
     arguments.check_counts(1, max_parallel=max_parallel)
@@ -69,7 +69,7 @@ def run_all(runs: Sequence[Run], verbose: int | str, max_parallel: int | None) -
 
 
 def _agree_on_start(team: Team, runs: Sequence[Run]) -> list[int]:
-    """Return each run's seed. It and the first weights are the chief's, whoever trains the run."""
+    """Give every rank the chief's initial weights, and return the chief's seed for each run."""
     fix = "Pass the same runs on every rank."
     team.require_same("the runs", {"their number": len(runs)}, fix)
     states = [state_of(run.model, "train") for run in runs]
@@ -82,7 +82,10 @@ def _agree_on_start(team: Team, runs: Sequence[Run]) -> list[int]:
 def _share_out(
     team: Team, pool: Pool, runs: Sequence[Run], seeds: Sequence[int], progress: RunsProgress
 ) -> dict[int, Outcome]:
-    """All ranks hear the same reports, so they hand out the runs alike."""
+    """Hand runs to free devices until all have ended, and return the outcomes by index.
+
+    All ranks get the same reports, so they make the same assignments.
+    """
     waiting, outcomes = deque(range(len(runs))), dict[int, Outcome]()
     ended: dict[int, Outcome] = {}
     while True:
