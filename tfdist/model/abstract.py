@@ -1,4 +1,4 @@
-"""The forward pass and the loss on values that may be shapes alone. It reads no variable."""
+"""The forward pass and the loss, on values that may be abstract. No variable is read."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tfdist.model.forward import PureModel
 def outputs_and_loss(
     pure: PureModel, mode: Mode, values: Sequence[Any], batch: Batch
 ) -> tuple[list[Any], Any]:
-    """`values` stand for `pure.variables`. There is no loss in "predict"."""
+    """Return the flat outputs and the loss (None in "predict"), with `values` as the variables."""
     with pure.scope(values):
         outputs = call_model(pure.model, batch.x, mode == "train")
         loss = None

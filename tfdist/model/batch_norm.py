@@ -1,4 +1,4 @@
-"""The BatchNormalization layers whose statistics join the rows of a batch."""
+"""Finding the BatchNormalization layers that mix a batch's rows, and fixing their statistics."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tfdist.model import internals
 
 
 def batch_norm_layers(layers: Iterable[keras.Layer]) -> list[keras.Layer]:
-    """Those that use the batch's statistics in training; a frozen one uses its moving ones."""
+    """Return the layers that normalise by batch statistics. A frozen one uses its moving ones."""
     kind = keras.layers.BatchNormalization
     return [layer for layer in layers if isinstance(layer, kind) and layer.trainable]
 

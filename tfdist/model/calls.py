@@ -17,7 +17,7 @@ Mode = Literal["train", "test", "predict"]
 
 
 def overrides(model: keras.Model, *methods: str) -> bool:
-    """Whether the user has replaced any of these methods of `keras.Model`."""
+    """Return whether the user has overridden any of these methods of `keras.Model`."""
     return any(
         getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)
         for name in methods
@@ -29,13 +29,13 @@ def has_own_step(model: keras.Model, mode: Mode) -> bool:
 
 
 def jit_obstacle(model: keras.Model, able: Collection[type] = ()) -> Reason | None:
-    """Layers of the `able` types compile on this backend, whatever they say."""
+    """Return why a layer rules out XLA, or None. `able` types compile whatever they declare."""
     unable = (each for each in all_layers(model) if not (each.supports_jit or type(each) in able))
     return next((Why.UNSUPPORTED_LAYER(layer.name) for layer in unable), None)
 
 
 def keras_step(model: keras.Model, mode: Mode, batch: Batch) -> Any:
-    """The model's `train_step`, `test_step` or `predict_step` on a whole batch."""
+    """Call the model's `train_step`, `test_step` or `predict_step` on a whole batch."""
     return getattr(model, f"{mode}_step")(keras.utils.pack_x_y_sample_weight(*batch))
 
 
@@ -54,12 +54,12 @@ def build_optimizer(model: keras.Model) -> None:
 
 
 def loss_tracker(model: keras.Model) -> keras.Metric | None:
-    """The running mean that is logged as "loss". Each `compile` makes a new one."""
+    """Return the running mean that is logged as "loss". Each `compile` makes a new one."""
     return keras.Model.metrics.fget(model)[0] if model.compiled else None
 
 
 def compile_marks(model: keras.Model, mode: Mode) -> list[Any]:
-    """Objects that are replaced when the user has Keras trace a step again.
+    """Return the objects that are replaced when the user has Keras trace a step again.
 
     None of them keeps the model alive.
     """
@@ -73,20 +73,20 @@ def same_objects(first: list[Any], second: list[Any]) -> bool:
 
 
 def resets_as_keras_does(model: keras.Model) -> bool:
-    """Whether resetting the metrics runs none of the user's code, and only assigns variables."""
+    """Return whether resetting the metrics only assigns variables, and runs no user code."""
     resets = [metric.reset_state for metric in single_metrics(model)]
     return all(reset.__module__.startswith("keras.") for reset in [model.reset_metrics, *resets])
 
 
 def results_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
-    """What `Model.evaluate` returns without `return_dict`."""
+    """Return the logs as `Model.evaluate` does without `return_dict`."""
     names = [metric.name for metric in single_metrics(model)]
     results = [logs[name] for name in [*names, *sorted(logs.keys() - names)] if name in logs]
     return results[0] if len(results) == 1 else results
 
 
 def single_metrics(model: keras.Model) -> list[keras.Metric]:
-    """`model.metrics`, with the one that holds those given to `compile` opened up."""
+    """Return `model.metrics`, with the container of those given to `compile` flattened."""
     return [
         part
         for metric in model.metrics

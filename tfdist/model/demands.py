@@ -1,4 +1,4 @@
-"""What a model and its data ask of a device, as far as that shows without a trace."""
+"""What a model and its data need from a device, as far as can be seen without a trace."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a built model holds, read from its variables' shapes. Nothing is traced or allocated."""
+"""A built model's memory use, read from its variables' shapes. Nothing is traced or allocated."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def footprint_of(model: keras.Model, mode: Mode, example: Batch) -> Footprint:
 
 
 def main_policy(model: keras.Model) -> keras.DTypePolicy:
-    """That of the layers which hold most of the weights."""
+    """Return the dtype policy of the layers that hold most of the weights."""
     sizes: Counter[str] = Counter()
     policies = {}
     for layer in all_layers(model):
@@ -58,7 +58,7 @@ def variable_bytes(variables: Iterable[keras.Variable]) -> int:
 
 
 def generous_bytes(model: keras.Model, example: Batch, footprint: Footprint) -> float:
-    """More than one device is likely to need for a step on all of the example's rows."""
+    """Return a high estimate of one device's memory for a step on all of the example's rows."""
     weights = sum(weight.bytes for weight in footprint.weights)
     state = _GENEROUS_COPIES * weights + sum(variable.bytes for variable in footprint.optimizer)
     positions, rows = max(map(_positions_of_data, example.arrays()), default=1), example.rows
@@ -68,7 +68,11 @@ def generous_bytes(model: keras.Model, example: Batch, footprint: Footprint) -> 
 
 
 def _row_values(model: keras.Model, positions: int) -> Iterator[int]:
-    """A layer's output, and for each weight a vector at each position of a sequence or image."""
+    """Yield rough counts of the activations that one row makes.
+
+    They are each layer's output, and for each weight a vector at each position of a sequence or
+    image.
+    """
     for layer in model.layers:
         try:
             tensors = keras.tree.flatten((layer.input, layer.output))
@@ -97,7 +101,7 @@ def _weights_values(layer: keras.Layer, positions: int) -> Iterator[int]:
 
 
 def _positions_of_data(array: Any) -> int:
-    """Whole numbers may be ids, each of which becomes a vector."""
+    """Return the number of positions in a row. Integers may be ids, which each become a vector."""
     are_ids = "int" in str(array.dtype) and len(array.shape) == 2
     return _values(array.shape[1:] if are_ids else array.shape[1:-1])
 

@@ -13,7 +13,7 @@ from tfdist.model.calls import call_model
 
 
 class Forward(NamedTuple):
-    """Everything that a forward pass leaves behind. The lists follow the flattened outputs."""
+    """The results and side effects of a forward pass. The lists follow the flattened outputs."""
 
     outputs: Any
     masks: list[Any]
@@ -24,7 +24,7 @@ class Forward(NamedTuple):
     updates: dict[int, Any]
 
     def annotated_outputs(self) -> Any:
-        """As the model returned them, where they and their masks have been made anew since."""
+        """Return the outputs with their masks and logits attached, as the model returned them."""
         flat = map(internals.annotate, keras.tree.flatten(self.outputs), self.masks, self.logits)
         return keras.tree.pack_sequence_as(self.outputs, list(flat))
 
@@ -34,7 +34,7 @@ def is_seed(variable: keras.Variable) -> bool:
 
 
 def new_spare_seed() -> keras.Variable:
-    """A seed that follows `keras.utils.set_random_seed` but takes nothing from its stream."""
+    """Return a seed state that follows `keras.utils.set_random_seed` but does not advance it."""
     stream = random.Random()
     stream.setstate(random.getstate())
     return keras.random.SeedGenerator(stream.randrange(1, 2**30)).state
@@ -73,10 +73,10 @@ class PureModel:
 
 
 class StateScope(keras.StatelessScope):
-    """A stateless scope that lists what was assigned. The last variable is the spare seed."""
+    """A stateless scope that records assignments. The last variable is the spare seed."""
 
     def __init__(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
-        # One that stands for itself is read when it is used, and so only one at a time.
+        # A variable that is passed as its own value is read only when used, so one at a time.
         mapping = [pair for pair in zip(variables, values, strict=True) if pair[0] is not pair[1]]
         super().__init__(mapping, collect_losses=True, initialize_variables=False)
         self._positions = {id(variable): position for position, variable in enumerate(variables)}

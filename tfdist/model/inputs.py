@@ -1,4 +1,4 @@
-"""What a model's declared inputs say about data that does not suit it."""
+"""Comparing data with a model's declared inputs, to explain a mismatch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tfdist.errors import InputError, did_you_mean
 
 
 def symbolic(model: keras.Model, side: str) -> Any:
-    """`model.input` or `model.output`; None for a subclassed or unbuilt model."""
+    """Return `model.input` or `model.output`, or None for a subclassed or unbuilt model."""
     if not getattr(model, f"{side}s", None):
         return None
     if isinstance(model, keras.Sequential):
@@ -23,7 +23,7 @@ def symbolic(model: keras.Model, side: str) -> Any:
 
 
 def declared_inputs(model: keras.Model) -> dict[str, Any]:
-    """The symbolic inputs by name, in the order in which Keras takes a list of arrays."""
+    """Return the symbolic inputs by name, in the order in which Keras takes a list of arrays."""
     inputs = symbolic(model, "input")
     if inputs is None or any(map(keras.tree.is_nested, _children(inputs))):
         return {}
@@ -33,7 +33,7 @@ def declared_inputs(model: keras.Model) -> dict[str, Any]:
 
 
 def paired_inputs(declared: dict[str, Any], x: Any) -> list[tuple[str, Any, Any]]:
-    """The name in `x`, the array and the symbolic tensor of each input that can be paired."""
+    """Return (name in `x`, array, symbolic input) for each input that has a matching array."""
     if isinstance(x, Mapping):
         names = [name for name in declared if x.get(name) is not None]
         return [("x" + subscript(name), x[name], declared[name]) for name in names]
@@ -45,7 +45,10 @@ def paired_inputs(declared: dict[str, Any], x: Any) -> list[tuple[str, Any, Any]
 
 
 def unbatched_ranks(model: keras.Model) -> tuple[int, ...]:
-    """The inputs' ranks, unless one less could be a batch too: Keras adds a last axis of 1."""
+    """Return the inputs' ranks, by which data without a batch axis can be recognised.
+
+    Return () if a rank one lower could be a batch too, since Keras adds a last axis of 1.
+    """
     shapes = [tensor.shape for tensor in declared_inputs(model).values()]
     return () if any(shape[-1] == 1 for shape in shapes) else tuple(map(len, shapes))
 
@@ -57,7 +60,10 @@ def refuse_text_for_numbers(declared: dict[str, Any], x: Any, prefix: str) -> No
 
 
 def explain_mismatch(model: keras.Model, batch: Batch, prefix: str) -> InputError | None:
-    """The likely cause, once the model has refused a batch. Keras alone decides what it accepts."""
+    """Return the likely reason that the model refused a batch, or None.
+
+    Call it only after a failure: Keras alone decides what it accepts.
+    """
     declared = declared_inputs(model)
     pairs = paired_inputs(declared, batch.x)
     listed = ", ".join(f'"{name}"' for name in declared)

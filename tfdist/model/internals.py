@@ -1,4 +1,4 @@
-"""The few facts that Keras has no public way to give. The parity suite covers each one."""
+"""Access to the private parts of Keras that tfdist needs. The parity suite covers each one."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from keras.optimizers import LossScaleOptimizer
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
-    """The model and every layer in it; `model.layers` stops at the first level."""
+    """Return the model and all its nested layers. `model.layers` stops at the first level."""
     return list(model._flatten_layers())
 
 
 def all_optimizers(model: keras.Model) -> list[keras.Optimizer]:
-    """The model's, any that its own step keeps beside it, and those that they wrap."""
+    """Return the model's optimizer, those that are layers' attributes, and those they wrap."""
     attributes = [value for layer in all_layers(model) for value in vars(layer).values()]
     found = [getattr(model, "optimizer", None), *attributes]
     found += [each.inner_optimizer for each in found if isinstance(each, LossScaleOptimizer)]
@@ -25,18 +25,18 @@ def all_optimizers(model: keras.Model) -> list[keras.Optimizer]:
 
 
 def weights_cast_to(model: keras.Model, dtype: str) -> list[keras.Variable]:
-    """The trainable weights that their layers read in this dtype."""
+    """Return the trainable weights that their layers autocast to this dtype."""
     layers = [layer for layer in all_layers(model) if layer.compute_dtype == dtype]
     return [weight for layer in layers for weight in layer._trainable_variables if weight._autocast]
 
 
 def added_loss(layer: keras.Layer, term: Any) -> bool:
-    """Whether it was this layer that passed `term` to `add_loss`, in a stateless scope."""
+    """Return whether this layer passed `term` to `add_loss` in a stateless scope."""
     return id(term) in layer._loss_ids
 
 
 def restored_epoch(model: keras.Model) -> int | None:
-    """The epoch at which BackupAndRestore wants training to go on."""
+    """Return the epoch from which BackupAndRestore resumes training, or None."""
     return getattr(model, "_initial_epoch", None)
 
 
@@ -63,7 +63,7 @@ def _bare_layer(call: Callable[..., Any], compute_mask: Callable[..., Any]) -> k
 
 
 def logits_of(output: Any) -> Any:
-    """What a sigmoid or softmax was applied to. Keras's cross-entropies prefer it to the output."""
+    """Return the input of a sigmoid or softmax, which Keras's cross-entropies prefer, or None."""
     operation = getattr(output, "op", None)
     if not hasattr(output, "_keras_logits") and getattr(operation, "type", "") in _SQUASHING_OPS:
         return output.op.inputs[0]
@@ -74,7 +74,7 @@ _SQUASHING_OPS = ("Sigmoid", "Softmax")
 
 
 def annotate(output: Any, mask: Any, logits: Any) -> Any:
-    """Put back what `mask_of` and `logits_of` read."""
+    """Attach to an output the mask and logits that `mask_of` and `logits_of` read."""
     if mask is not None and keras.backend.backend() == "jax":
         return _bare_layer(lambda x: x, lambda *_: mask)(output)
     if mask is not None:
@@ -89,13 +89,13 @@ def layout_of(variable: keras.Variable) -> Any:
 
 
 def set_layout(variable: keras.Variable, sharding: Any) -> None:
-    """On JAX, Keras lays out by it whatever is assigned to the variable."""
+    """Set the sharding that Keras on JAX applies to whatever is assigned to the variable."""
     variable._layout = sharding
 
 
 @contextmanager
 def methods_replaced(owner: Any, **methods: Any) -> Iterator[None]:
-    """While tracing. Assigning them would have Keras track them."""
+    """Temporarily replace attributes of `owner`, without `setattr`, which Keras would track."""
     own = {name: vars(owner)[name] for name in methods if name in vars(owner)}
     vars(owner).update(methods)
     try:
@@ -108,7 +108,7 @@ def methods_replaced(owner: Any, **methods: Any) -> Iterator[None]:
 
 @contextmanager
 def each_replaced(owners: Sequence[Any], name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """While tracing: each owner's method goes through `around(method, *its arguments)`."""
+    """Temporarily route each owner's method `name` through `around(method, *arguments)`."""
     with ExitStack() as patches:
         for owner in owners:
             replacement = partial(around, getattr(owner, name))
@@ -117,12 +117,15 @@ def each_replaced(owners: Sequence[Any], name: str, around: Callable[..., Any]) 
 
 
 def without_cudnn_rnns(model: keras.Model) -> AbstractContextManager[None]:
-    """While tracing."""
+    """Temporarily turn cuDNN off in the model's recurrent layers."""
     return _each_set(model, "use_cudnn", False)
 
 
 def without_flash_attention(model: keras.Model) -> AbstractContextManager[None]:
-    """While tracing. Keras's attention layers read the global setting only as they are made."""
+    """Temporarily turn flash attention off in each layer.
+
+    Keras's attention layers read the global setting only when they are created.
+    """
     return _each_set(model, "_flash_attention", False)
 
 
@@ -140,7 +143,7 @@ def weights_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 def slots_of(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
-    """Each weight with each of its variables, which are kept by its position or by its path."""
+    """Return (weight, slot variable) pairs. Optimizers keep slots by position or by path."""
     weights = weights_of(optimizer)
     slots: dict[int, tuple[keras.Variable, keras.Variable]] = {}
     for name, value in vars(optimizer).items():
@@ -169,7 +172,7 @@ def moments_replaced(layers: Sequence[keras.Layer], moments: Callable[..., Any])
 
 @contextmanager
 def as_if_unscoped(model: keras.Model, default_strategy: Any) -> Iterator[None]:
-    """While tracing: a model from a TensorFlow strategy's scope acts on its first replica only."""
+    """Temporarily make a model from a TensorFlow strategy's scope use only its first replica."""
     optimizers = all_optimizers(model)
     variables = [*model.variables, *model.metrics_variables]
     variables += [variable for optimizer in optimizers for variable in optimizer.variables]
@@ -188,19 +191,19 @@ def as_if_unscoped(model: keras.Model, default_strategy: Any) -> Iterator[None]:
 
 
 def loss_weights(model: keras.Model) -> Any:
-    """As given to `compile`."""
+    """Return the `loss_weights` that were given to `compile`."""
     return getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
 
 
 def metrics_to_compile(model: keras.Model) -> list[Any]:
-    """As given to `compile`; the model lists them only once it has seen a batch."""
+    """Return the metrics given to `compile`, which the model lists only after its first batch."""
     holder = getattr(model, "_compile_metrics", None)
     given = [getattr(holder, f"_user_{name}", None) for name in ("metrics", "weighted_metrics")]
     return [metric for metric in keras.tree.flatten(given) if metric is not None]
 
 
 def loss_arguments(loss: Any) -> Any:
-    """Such as Huber's delta, which Keras 3.13 leaves out of the config."""
+    """Return a loss's arguments, such as Huber's delta, which Keras 3.13's config leaves out."""
     return getattr(loss, "_fn_kwargs", None)
 
 

@@ -26,7 +26,7 @@ _deferring = threading.local()
 
 @contextmanager
 def lazy() -> Iterator[None]:
-    """Variables made in here are lazy, and reading a lazy one in here leaves it so."""
+    """Create variables without memory in this context. Reading one here does not allocate it."""
     outer = getattr(_deferring, "on", False), _Plain._initialize_with_initializer
     _deferring.on, _Plain._initialize_with_initializer = True, _defer
     try:
@@ -40,7 +40,7 @@ def lies_in_parts(variable: Any) -> bool:
 
 
 def stow(variable: keras.Variable, stored: Any) -> None:
-    """Free a variable's memory. `stored` has its value, as in `LazyVariable`."""
+    """Free a variable's memory and make it lazy, with its value in `stored`."""
     if not is_lazy(variable):
         _make_lazy(variable, None)
     variable.stored = stored
@@ -50,7 +50,7 @@ def stow(variable: keras.Variable, stored: Any) -> None:
 class Parts:
     """An array that is split over a mesh, for a variable that cannot hold it itself.
 
-    That is so on TensorFlow, and on JAX where the array is padded. `slot` tells how it is held.
+    That is so on TensorFlow, and on JAX where the array is padded. `slot` has its sharding.
     """
 
     array: Any
@@ -61,7 +61,9 @@ class Parts:
 
 
 class LazyVariable(Unallocated):
-    """An engine gives it memory where that belongs. Any other use does so on the default device.
+    """A variable that has no memory until it is needed.
+
+    An engine allocates it where the plan says. Any other use allocates it on the default device.
 
     Only `numpy` and `assign` leave it lazy, so weights can be saved and loaded one at a time.
     """

@@ -1,4 +1,4 @@
-"""What a lazy variable needs from JAX."""
+"""The JAX backend of lazy variables."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def is_traced(value: Any) -> bool:
 
 
 def peek(variable: Unallocated) -> Any:
-    """A trace under `lazy` is only ever read, so any values will do."""
+    """Return a value without allocating the variable.
+
+    In a trace it is zeros, since a trace under `lazy` is only inspected and never run.
+    """
     if is_traced(jnp.zeros(())):
         return jnp.zeros(variable.shape, variable._dtype)
     return jnp.asarray(variable.compute())

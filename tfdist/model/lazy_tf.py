@@ -1,4 +1,4 @@
-"""What a lazy variable needs from TensorFlow, and moving any variable to another device."""
+"""The TensorFlow backend of lazy variables, and moving any variable to another device."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def stand_in(variable: Unallocated) -> Any:
 
 
 def empty(variable: tf.Variable) -> None:
-    """Free its memory. A trace that still reads it fails or gets NaN, and never an old value."""
+    """Free a variable's memory. A trace that reads it then fails or gets NaN, not an old value."""
     with tf.init_scope(), tf.device(variable.device):
         tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
         # A resource cannot be left without a value, and one with no elements would sum to zero.
@@ -64,12 +64,12 @@ def peek(variable: Unallocated) -> Any:
 
 
 def held(variable: keras.Variable) -> tf.Variable:
-    """The TensorFlow variable behind it, which for a lazy one has no memory."""
+    """Return the `tf.Variable` behind a Keras variable. A lazy variable's has no memory."""
     return variable.stand_in if is_lazy(variable) else variable._value
 
 
 def allocate(variable: keras.Variable, device: str | None = None) -> None:
-    """Give a variable memory on this device, with the value that it has.
+    """Allocate a variable on this device, keeping its value.
 
     A lazy one keeps its handle if it can, since a user's own `tf.function` may have captured that.
     """

@@ -85,7 +85,7 @@ def _put_back(assign: Callable[[Any], Any], old: _OnDisk) -> None:
 
 
 def _finalize(model: keras.Model) -> None:
-    """Normalization works with copies of its weights, which it makes as they are loaded."""
+    """Refresh the copies that Normalization layers make of their weights when those are loaded."""
     for layer in internals.all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()

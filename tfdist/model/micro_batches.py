@@ -1,7 +1,7 @@
-"""Working a batch in micro-batches. Each starts from the same state, and leaves a `Forward`.
+"""Running a batch as micro-batches, each of which starts from the same state.
 
-The batch's outputs, masks and logits are theirs, joined. Its losses and updates are
-theirs, added up. So an engine's loop needs to know nothing else about them.
+Each returns a `Forward`. Outputs, masks and logits are concatenated, and losses and updates are
+summed, so an engine's loop needs to know nothing else about them.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _BY_ROW = {
 
 
 def scores_by_row(model: keras.Model) -> bool:
-    """Whether each micro-batch can compute its own loss and metrics, and so drop its outputs."""
+    """Return whether each micro-batch can compute its loss and metrics, and drop its outputs."""
     loss: Any = getattr(model, "loss", None)
     with suppress(ValueError):  # a name that only `compile` knows
         loss = losses.get(loss) if isinstance(loss, str) else loss
@@ -64,17 +64,20 @@ def _measures_by_row(metric: Any) -> bool:
 
 @dataclass(frozen=True)
 class MicroBatches:
-    # The most that a device works on at once.
+    # The most rows that a device works on at once.
     rows: int
     rules: SplitRules
     training: bool
-    # Whether a micro-batch takes its own loss and metrics, and hands on no outputs.
+    # Whether a micro-batch computes its own loss and metrics, and returns no outputs.
     scored: bool
 
     def forward(
         self, pure: PureModel, values: Sequence[Any], micro_batch: Batch, number: Any, share: Any
     ) -> Forward:
-        """`number` counts micro-batches from 0, and `share` is this one's part of the rows."""
+        """Run one micro-batch, and weight its losses and updates so that they can be summed.
+
+        `number` counts micro-batches from 0, and `share` is this one's fraction of the rows.
+        """
         shift = ops.convert_to_tensor([_MICRO_BATCH_SEED_STRIDE, 0]) * ops.cast(number, "int32")
         values = [
             value + ops.cast(shift, value.dtype) if is_seed(variable) else value
@@ -124,14 +127,17 @@ class MicroBatches:
 
 
 def scored_loss(terms: dict[tuple[int, int], Any]) -> Any:
-    """The batch's loss, from the sums of scored micro-batches' terms."""
+    """Return the batch's loss, from the summed terms of scored micro-batches."""
     loss = ops.divide_no_nan(terms[SCORE], ops.stop_gradient(terms[COUNT]))
     added = [term for key, term in terms.items() if key not in (SCORE, COUNT)]
     return loss + sum(ops.cast(term, loss.dtype) for term in added)
 
 
 def _divisor(loss: Any, micro_batch: Batch, outputs: Any) -> Any:
-    """Keras divides by the positions that no mask or `ignore_class` hides, or by their weight."""
+    """Return the divisor of Keras's mean loss.
+
+    It is the number, or the total weight, of the positions that no mask or `ignore_class` hides.
+    """
     (output,) = keras.tree.flatten(outputs)
     counted = ops.ones(ops.shape(output)[:-1], "float32")
     if (mask := internals.mask_of(output)) is not None:

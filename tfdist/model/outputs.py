@@ -13,7 +13,7 @@ from tfdist.model.calls import compute_loss, overrides
 
 
 def reads_own_targets(model: keras.Model) -> bool:
-    """Whether the user's code, and not Keras, decides what the targets mean."""
+    """Return whether the user's code, and not Keras, decides what the targets mean."""
     return overrides(model, "train_step", "test_step", "compute_loss", "compute_metrics")
 
 
@@ -30,7 +30,7 @@ class Outputs:
     """The names of a model's outputs, where it has any."""
 
     def __init__(self, model: keras.Model, outputs: Any) -> None:
-        """`outputs` is what the model returns, in real or symbolic tensors; None if unknown."""
+        """Read the names from `outputs`: the model's real or symbolic result, or None."""
         self._keyed = isinstance(outputs, Mapping)
         flat = keras.tree.flatten(outputs)
         names = list(outputs) if self._keyed else getattr(model, "output_names", None) or []
@@ -38,7 +38,7 @@ class Outputs:
         self._scored = _scored_names(getattr(model, "loss", None), self.names, self._keyed)
 
     def align(self, batch: Batch, prefix: str) -> Batch:
-        """The batch with targets and sample weights nested as the outputs are."""
+        """Return the batch with its targets and sample weights nested like the outputs."""
         if isinstance(batch.y, Mapping):
             self._check_keys(batch.y, f"{prefix}y")
             for name in self._scored - batch.y.keys():
@@ -52,7 +52,7 @@ class Outputs:
         return Batch(batch.x, self.by_position(batch.y, f"{prefix}y"), weights)
 
     def by_position(self, by_name: Any, what: str) -> Any:
-        """A dict in the order of the outputs, unless the model itself returns a dict."""
+        """Return a dict's values in the order of the outputs, unless the model returns a dict."""
         if not isinstance(by_name, Mapping) or not self.names:
             return by_name
         self._check_keys(by_name, what)

@@ -1,4 +1,4 @@
-"""Whether the zeros that bring the ranks' sequences to one length can reach a result."""
+"""Checking that padding the ranks' sequences to one length cannot change a result."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BY_SEQUENCE = {"ctc", "dice", "tversky", "circle"}
 
 
 def require_harmless_padding(model: keras.Model) -> None:
-    """Refuse to bring the ranks' sequences to one length if the zeros could count."""
+    """Raise InputError if the zeros that pad the ranks' sequences could change a result."""
     cause = "The ranks' sequences differ in length, and"
     if not _masks_zeros(model):
         raise InputError(
@@ -31,7 +31,7 @@ def require_harmless_padding(model: keras.Model) -> None:
 
 
 def _losses_honour_masks(model: keras.Model) -> bool:
-    """Whether every loss is one of Keras's that score each position, and skip masked ones."""
+    """Return whether every loss is a built-in that scores each position and skips masked ones."""
     losses = keras.tree.flatten(getattr(model, "loss", None))
     return not reads_own_targets(model) and all(map(_scores_each_position, losses))
 

@@ -26,7 +26,7 @@ def reading_for(
     prefix: str = "",
     **options: Any,
 ) -> Reading:
-    """`options` are the other fields of `Reading`."""
+    """Return how to read data for this model and mode. `options` are other fields of `Reading`."""
     outputs = Outputs(model, symbolic(model, "output"))
     inputs = declared_inputs(model)
     keras_reads_targets = mode != "predict" and not reads_own_targets(model)

@@ -16,7 +16,7 @@ from tfdist.model.unallocated import is_lazy
 
 
 class UnbuiltOptimizers:
-    """The optimizers that a step is about to build, with the variables that they have before."""
+    """The optimizers that a step is about to build, and the variables that they already have."""
 
     def __init__(self, model: keras.Model, mode: Mode) -> None:
         optimizers = all_optimizers(model) if mode == "train" else []
@@ -26,7 +26,7 @@ class UnbuiltOptimizers:
 
     @contextmanager
     def built_again(self) -> Iterator[None]:
-        """Undo their builds, for the block to make anew. What was loaded into them is kept."""
+        """Unbuild the optimizers for the `with` block to build again. Loaded values are kept."""
         dropped = [
             [variable for variable in optimizer.variables if id(variable) not in known]
             for optimizer, known in self._before

@@ -1,4 +1,4 @@
-"""What to raise when a model has failed on its first batch."""
+"""The error to raise when a model fails on its first batch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ DATA_ERRORS = (ValueError, TypeError, LookupError)
 
 
 def model_errors(*more: type[Exception]) -> tuple[type[Exception], ...]:
-    """What a model raises when it is called in a way that it was not written for, and `more`."""
+    """Return the exception types that a model raises when it is called wrongly, plus `more`."""
     errors: tuple[type[Exception], ...]
     errors = (*DATA_ERRORS, AssertionError, AttributeError, NotImplementedError, *more)
     if keras.backend.backend() != "tensorflow":

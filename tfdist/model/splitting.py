@@ -1,4 +1,4 @@
-"""How the side results of a JAX model's micro-batches combine into those of the whole batch."""
+"""How the loss terms and updates of a JAX model's micro-batches combine into the whole batch's."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ Merge = Literal["mean", "sum", "join"]
 
 @dataclass
 class SplitRules:
-    """The merges are by their keys in `Forward`. With an obstacle, the batch must stay whole."""
+    """How to merge each loss term and update of the micro-batches, by its key in `Forward`.
+
+    If there is an `obstacle`, the batch must stay whole.
+    """
 
     obstacle: Unproven | None = None
     losses: dict[tuple[int, int], Merge] = field(default_factory=dict)

@@ -22,7 +22,10 @@ _REGULARIZERS = [f"{part}_regularizer" for part in ("kernel", "bias", "activity"
 
 
 def state_of(model: keras.Model, mode: Mode) -> dict[str, keras.Variable]:
-    """Named by position, since Keras numbers its own names by what else the process has built."""
+    """Return the variables that a step uses, under names such as "weight 0".
+
+    They are named by position, since Keras's own names depend on what else the process has built.
+    """
     groups = {"weight": model.weights, "seed": [v for v in model.variables if is_seed(v)]}
     if mode == "train":
         groups["optimizer variable"] = [v for each in all_optimizers(model) for v in each.variables]
@@ -35,7 +38,10 @@ def state_of(model: keras.Model, mode: Mode) -> dict[str, keras.Variable]:
 
 
 def describe_model(model: keras.Model, mode: Mode) -> dict[str, Any]:
-    """The same on every backend. The learning rate is left out: it is part of the state."""
+    """Return the facts that identify a model, which are the same on every backend.
+
+    The learning rate is left out, because it is part of the state.
+    """
     layers, state = list(_layers(model)), state_of(model, mode)
     facts: dict[str, Any] = {"the number of layers": len(layers)}
     for index, layer in enumerate(layers):
@@ -69,7 +75,7 @@ def describe_model(model: keras.Model, mode: Mode) -> dict[str, Any]:
 
 
 def build_eagerly(model: keras.Model, mode: Mode, example: Batch) -> None:
-    """Make the variables that an eager step would make as it first runs. That reports failures."""
+    """Create the variables that a first eager step would, and leave errors for it to raise."""
     batch = example.map(keras.ops.convert_to_tensor)
     with suppress(*model_errors()), keras.StatelessScope(collect_losses=True):
         outputs = call_model(model, batch.x, mode == "train")
@@ -95,7 +101,7 @@ def _optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
 
 
 def _adapted(layer: keras.Layer, title: str) -> dict[str, str]:
-    """What `adapt` has taught it, which it does not read from variables as it runs."""
+    """Return a summary of what `adapt` has taught a layer and it does not read from variables."""
     if hasattr(layer, "get_vocabulary"):
         words = "\n".join(map(str, layer.get_vocabulary())).encode(errors="replace")
         return {f"the checksum of the vocabulary of {title}": str(zlib.crc32(words))}

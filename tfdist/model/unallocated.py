@@ -12,7 +12,7 @@ class Unallocated(keras.Variable):
     """A variable with no memory on any device. `LazyVariable` adds what needs a backend."""
 
     initializer: Any
-    # Takes the initializer's place: an array on the host, or one in a file that can be sliced.
+    # Used instead of the initializer if set: a host array, or a sliceable one in a file.
     stored: Any
     # On TensorFlow, a variable with no memory, for graphs to read and optimizers to know it by.
     stand_in: Any
@@ -25,7 +25,7 @@ class Unallocated(keras.Variable):
         return plain and not isinstance(seed, keras.random.SeedGenerator)
 
     def compute(self) -> Any:
-        """The value, which it does not keep on any device."""
+        """Return the value without keeping it on any device."""
         if self.stored is not None:
             return np.asarray(self.stored[...]).astype(self._dtype, copy=False)
         value = self.initializer(self._shape, dtype=self._dtype)
@@ -39,7 +39,7 @@ def is_lazy(variable: Any) -> bool:
 
 
 def fill(variable: keras.Variable, value: Any) -> None:
-    """Make this backend value, as it is and where it lies, that of a lazy or a plain variable."""
+    """Make `value` the variable's backend value, with no copy or move. A lazy one becomes plain."""
     if is_lazy(variable):
         variable.__class__ = keras.Variable
         del variable.initializer, variable.stored, variable.stand_in

@@ -1,4 +1,4 @@
-"""Seeing which layer is at work, so that a message can name it."""
+"""Intercepting layers' calls, so that a message can name the layer that was running."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def name_of(layer: keras.Layer) -> str:
 
 @contextmanager
 def calls_watched(layers: Sequence[keras.Layer], around: Around) -> Iterator[None]:
-    """For the time being, each layer's `call` goes through `around`."""
+    """Temporarily route each layer's `call` through `around`."""
     own_calls = [vars(layer).get("call") for layer in layers]
     for layer in layers:
         vars(layer)["call"] = _watched(layer, layer.call, around)

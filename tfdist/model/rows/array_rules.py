@@ -44,7 +44,7 @@ def squeezed_axes(op: Op, x: Fact) -> list[int] | None:
 
 
 def _rearranged(x: Fact, axes: Sequence[int | None]) -> Flow:
-    """None is a new axis of size 1."""
+    """Return the flow of an op whose result has these axes of `x`. None is a new axis of size 1."""
     shape = [ONE if axis is None else x.shape[axis] for axis in axes]
     return labelled([x], [range(x.rank)], [axes])._replace(shapes=[shape])
 

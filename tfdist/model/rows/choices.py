@@ -47,7 +47,7 @@ def whole(op: Op) -> Choice:
 
 
 def on_terms(op: Op, given: Sequence[Fact], made: Sequence[Fact], in_loop: bool) -> Choice | None:
-    """Put off a sum over the replicas past a linear op, as the uses of a tied weight need."""
+    """Return a choice that defers a sum over replicas past a linear op, as tied weights need."""
     positions = (_LINEAR_IN_LOOPS if in_loop else _LINEAR).get(op.type)
     terms = range(len(given))[positions] if positions else range(0)
     summed = [index for index in terms if given[index].layout == SUM]
@@ -118,7 +118,7 @@ def new_rows(op: Op, given: Sequence[Fact], counts: Sequence[Size]) -> list[Rows
 
 
 def is_cheaper_gathered(op: Op, given: Sequence[Fact], made: Sequence[Fact]) -> bool:
-    """Whether a sparse gradient's rows are fewer than the table that they would be added into."""
+    """Return whether gathering a sparse gradient's rows costs less than summing its whole table."""
     if op.type != "UnsortedSegmentSum" or given[0].shape is None or given[0].rank < 2:
         return False
     joins_dense = any(reader.type == "AddN" for reader in op.outputs[0].readers)

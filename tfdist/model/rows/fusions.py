@@ -46,7 +46,7 @@ def fuse(graph: Graph) -> None:
 
 
 def _merge_repeated_scalars(graph: Graph) -> None:
-    """An optimizer computes the same scalars for each weight, and each replica would build them."""
+    """Merge identical scalar ops, which an optimizer repeats for each weight on each replica."""
     first: dict[tuple[Any, ...], Tensor] = {}
     same: dict[Tensor, Tensor] = {}
     writes: Counter[Tensor] = Counter()
@@ -77,9 +77,10 @@ def _read_mark(op: Op) -> None:
 
 
 def _wait_for_gradient(op: Op) -> None:
-    """Rematerialization waits for a gradient by comparing its first value, as a bool, with itself.
+    """Replace the op by which rematerialization waits for a gradient, so that none is gathered.
 
-    That is true of any part of the gradient, so nothing need be gathered.
+    It compares the gradient's first value, as a bool, with itself. That is true of any part of
+    the gradient, so each replica can use its own.
     """
     source = op.inputs[0]
     if source is not op.inputs[1] or source.dtype != tf.bool:

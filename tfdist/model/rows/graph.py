@@ -28,7 +28,7 @@ class Tensor:
     # Printing these would follow every path through the graph.
     op: Op | None = field(default=None, repr=False)
     readers: list[Op] = field(default_factory=list, repr=False)
-    # Of a variable's handle: what the variable holds.
+    # For a variable's handle, the tensor that the variable holds.
     held: Tensor | None = None
 
 
@@ -154,7 +154,7 @@ def _inline(
 
 
 def _in_order(sources: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """A loop's gradient gives the loop new inputs, which are made after it."""
+    """Sort ops topologically. A loop's gradient gives the loop inputs that are made after it."""
     ordered: dict[tf.Operation, None] = {}
 
     def add(source: tf.Operation) -> None:
@@ -172,7 +172,7 @@ def _append(op: Op, ops: list[Op]) -> list[Tensor]:
     """Append an op with its effects filled in, and return the tensors that stand for its own."""
     if op.type.removeprefix("Stateless") in _BODIES:
         return _append_control_flow(op, ops)
-    if op.type == "ResourceGather" and op.inputs[0].held:  # only the read has a place in time
+    if op.type == "ResourceGather" and op.inputs[0].held:  # only the read must be ordered
         axis = op.attr("batch_dims")
         op.inputs[0] = _read(op.inputs[0], op, ops)
         op.function = lambda table, ids: [tf.gather(table, ids, axis=axis, batch_dims=axis)]

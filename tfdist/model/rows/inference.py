@@ -66,7 +66,10 @@ def _overflows(value: np.ndarray, dtype: tf.DType) -> bool:
 
 
 def _broadcast_axes(given: list[Fact], facts: list[Fact]) -> list[Fact]:
-    """An axis that is 1 in both shapes is left out: the gradient is reshaped after its sum."""
+    """Return the facts of the outputs of BroadcastGradientArgs.
+
+    An axis that is 1 in both shapes is left out, since the gradient is reshaped after its sum.
+    """
     first, second = (fact.sizes() for fact in given)
     if first is None or second is None:
         return facts

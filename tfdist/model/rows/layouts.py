@@ -13,7 +13,10 @@ from tfdist.model.rows.sizes import ANY_ROWS, Size, product
 
 
 class Rows(NamedTuple):
-    """Each replica holds a window of `count` rows. The axis is `outer` x `count` x any size."""
+    """The layout in which each replica holds a window of `count` rows.
+
+    The length of `axis` is `outer` x `count` x any size.
+    """
 
     axis: int
     count: Size  # type: ignore[assignment]
@@ -21,7 +24,7 @@ class Rows(NamedTuple):
 
 
 class Partial(NamedTuple):
-    """Each replica holds a term, and this reduction of all the terms is the tensor."""
+    """The layout in which each replica holds a term, and `reduction` of them all is the tensor."""
 
     reduction: str
 
@@ -39,11 +42,11 @@ class Fact:
 
     # None is an unknown rank. A size is None only in what is kept across a loop's turns.
     shape: Any
-    # Of a small integer tensor: an array of `Size`s, with None for an unknown entry.
+    # For a small integer tensor: an array of `Size`s, with None for an unknown entry.
     value: np.ndarray | None = None
-    # Of a list of tensors, unless it is empty. Its layout is that of its elements.
+    # For a list of tensors, unless it is empty. The list's layout is that of its elements.
     element: Fact | None = None
-    # Of a list of axes that hangs on unknown sizes: those it has, and those it may have.
+    # For a list of axes that depends on unknown sizes: those it has, and those it may have.
     axes: tuple[frozenset[int], frozenset[int]] | None = None
     layout: Layout = None
     # Whether it derives from the batch or a random draw, and not from variables alone.
@@ -55,7 +58,7 @@ class Fact:
 
     @property
     def elements(self) -> int:
-        """An estimate."""
+        """An estimate of the number of elements."""
         return product(size for size in self.shape or () if size).estimate
 
     def sizes(self) -> list[Size | None] | None:
@@ -93,7 +96,7 @@ class Lane:
 
 
 class Flow(NamedTuple):
-    """A rule's account of one op."""
+    """A rule's description of one op: its lanes and what is known of its outputs."""
 
     lanes: Sequence[Lane] = ()
     # Of each output, as far as the rule knows.
@@ -103,7 +106,7 @@ class Flow(NamedTuple):
 
 
 def join(first: Fact | None, second: Fact | None) -> Fact | None:
-    """Return what holds of both. None stands for the elements of an empty list."""
+    """Return the fact that holds for both. None stands for the elements of an empty list."""
     if first is None or second is None:
         return first or second
     shape = value = None

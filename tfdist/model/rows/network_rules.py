@@ -88,7 +88,7 @@ def _blocks_as_images(op: Op, x: Fact, block: Fact, margins: Fact) -> Flow | Non
 
 @rule("CudnnRNNV3")
 def _cudnn_rnn(op: Op, *given: Fact) -> Flow:
-    """The last two outputs are cuDNN's own notes, which only its backward op reads."""
+    """Describe cuDNN's RNN, whose last two outputs are opaque and only for its backward op."""
     axis = state = int(op.attr("time_major"))
     cell = op.attr("rnn_mode") == b"lstm"
     inputs = {0: axis, 1: state, 4: 0} | ({2: state} if cell else {})

@@ -28,7 +28,8 @@ class Proof:
     facts: dict[Tensor, Fact]
     # For each op that has to run.
     choices: dict[Op, Choice] = field(default_factory=dict)
-    # The ops that were given rows and cannot be cut along them. A loop is told by the op inside.
+    # The ops that were given rows and cannot be cut along them. A loop maps to the op inside it
+    # that is to blame.
     unproven: dict[Op, Op] = field(default_factory=dict)
     # The layouts in which the graph gives its outputs.
     results: Sequence[Layout | Need] = ()
@@ -40,7 +41,7 @@ class Proof:
 
 
 def prove(graph: Graph, inputs: Sequence[Fact]) -> Proof:
-    """`inputs` says which of the graph's inputs come as rows. Its outputs are made whole."""
+    """Return the proof of a graph's split, with whole outputs. `inputs` say which come as rows."""
     counts = [fact.layout.count for fact in inputs if isinstance(fact.layout, Rows)]
     kept_whole: set[Op] = set()
     while True:
@@ -65,7 +66,10 @@ def changing(loop: Op) -> list[int]:
 
 
 class _Analysis:
-    """With no `counts` of rows, nothing is split. Inside a loop or branch, nothing is exchanged."""
+    """The forward and backward passes of the proof, over one graph.
+
+    With no `counts` of rows, nothing is split. Inside a loop or branch, nothing is exchanged.
+    """
 
     def __init__(
         self,
@@ -199,7 +203,7 @@ class _Analysis:
     def _loop(
         self, op: Op, given: list[Fact], counts: Sequence[Size]
     ) -> tuple[Choice, list[Fact], Op | None]:
-        """Widen what is known at the top of a turn until a turn leaves it true."""
+        """Analyse a while loop, widening the facts of its state until they reach a fixed point."""
         moving = changing(op)
         state = [fact if index in moving else _summed(fact) for index, fact in enumerate(given)]
         while True:

@@ -25,7 +25,7 @@ def _split(op: Op, texts: Fact, separator: Fact) -> Flow:
 
 @rule("RaggedTensorToTensor")
 def _padded(op: Op, shape: Fact, values: Fact, default: Fact, *partitions: Fact) -> Flow | None:
-    """The result has as many rows as the ragged tensor, unless `shape` asks for a number."""
+    """Give the result as many rows as the ragged tensor, unless `shape` asks for a number."""
     traced, asked = op.outputs[0].shape, shape.sizes()
     if not traced or not asked or asked[0] != MINUS_ONE:
         return None

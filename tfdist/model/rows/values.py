@@ -62,7 +62,7 @@ def broadcast(shapes: Sequence[Sequence[Size | None]]) -> list[Size | None]:
 
 
 def broadcast_size(sizes: Sequence[Size | None]) -> Size | None:
-    """Return the size that these broadcast to, or None if that hangs on which of them are 1."""
+    """Return the size that these broadcast to, or None if that depends on which of them are 1."""
     others = [size for size in sizes if size != ONE]
     sure = [size for size in others if size and is_never_one(size)]
     if sure:
