@@ -1,4 +1,4 @@
-"""A step's trace on JAX, in the terms that planning reads. Nothing is allocated or compiled."""
+"""Translating a step's jaxpr into the planner's `Dataflow`. Nothing is allocated or compiled."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def trace_dataflow(pure: PureModel, mode: Mode, example: Batch, rows: int) -> Da
 
 
 def _translate(jaxpr: Any, inputs: list[Value], operations: list[Operation]) -> list[Value]:
-    """Appends to `operations`, with calls inlined, and returns the results."""
+    """Append a jaxpr's equations to `operations`, with calls inlined, and return its results."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def find(variable: Any) -> Value:
@@ -92,7 +92,7 @@ def _value(variable: Any) -> Value:
 
 
 def _scratch(name: str, outputs: list[Value]) -> tuple[int, int]:
-    """On a CPU, and on a GPU."""
+    """Return a primitive's scratch bytes on a CPU and on a GPU."""
     if name == "random_bits":  # a loop leaves two words for each value, which its readers combine
         return math.prod(outputs[0].shape) * 4, 0
     return unpooling_scratch(outputs[0]) if name == "select_and_scatter_add" else (0, 0)

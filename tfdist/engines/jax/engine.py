@@ -1,4 +1,4 @@
-"""From a model and a strategy to steps that are ready to run."""
+"""The JAX engine, which turns a model and a strategy into steps that are ready to run."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class JaxEngine:
         )
 
     def split_facts(self, workload: Workload, replicas: int) -> SplitFacts:
-        """Whether micro-batches are exact. A split between devices needs no proof on JAX."""
+        """Report whether micro-batches are exact. Splitting over devices needs no proof on JAX."""
         mode = workload.mode
         if has_own_step(self._model, mode):
             obstacle: Any = Unproven(type(self._model).__name__, f"{mode}_step")
@@ -116,7 +116,7 @@ class JaxEngine:
         return JaxStep(model, mode, plan, state, programs, loops, survey.limits, memory)
 
     def repair(self) -> None:
-        """JAX always links XLA."""
+        """Do nothing, since JAX always links XLA."""
 
     def place(self, topology: Topology, arrays: Any, row_axis: int | None = None) -> Any:
         return self._holders_for(topology).mesh.place(arrays, row_axis)

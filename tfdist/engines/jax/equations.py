@@ -1,4 +1,4 @@
-"""Reading a traced program."""
+"""Helpers for walking a jaxpr's equations."""
 
 from __future__ import annotations
 

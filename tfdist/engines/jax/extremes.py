@@ -19,7 +19,7 @@ _EXTREMES = ("reduce_max", "reduce_min")
 
 
 def with_barriers(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the same function, with a barrier before each extreme that it compares with."""
+    """Wrap `function` to put a barrier before each max or min whose input it also compares."""
 
     def traced_again(*arguments: Any) -> Any:
         # Jitted, so that evaluating the trace is one call and not one for each equation.
@@ -33,7 +33,7 @@ def with_barriers(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compares_with_extreme(jaxpr: Any) -> bool:
-    """Whether it looks for the elements that equal a max or a min, with no barrier before it."""
+    """Return whether a jaxpr tests elements for equality with a max or min, with no barrier."""
     if not any(equation.primitive.name in _EXTREMES for equation in all_equations(jaxpr)):
         return False
     extremes: set[Any] = set()

@@ -29,7 +29,10 @@ with_rounded_gradient.defvjp(
 
 
 def with_unrounded_gradients(work: Callable[[], Any]) -> Any:
-    """`work()`, computed again in the backward pass, for the gradients of what it closes over."""
+    """Return `work()`, with the gradients of what it closes over summed in float32.
+
+    As with `jax.checkpoint`, the backward pass computes it again.
+    """
     traced, results = jax.make_jaxpr(work, return_shape=True)()
 
     def forward(*closed_over: Any) -> Any:
@@ -62,7 +65,7 @@ def _unrounded(gradients: ClosedJaxpr) -> list[Any]:
 
 
 def _rounded_sum(gradient: Any, makers: dict[Any, Any]) -> list[Any]:
-    """The equations that add up a gradient in float16, up to the cast that widens it."""
+    """Return the equations that sum a gradient in float16, up to its cast to float32."""
 
     def maker(value: Any) -> Any:
         return None if isinstance(value, Literal) else makers.get(value)

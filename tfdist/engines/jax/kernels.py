@@ -28,7 +28,7 @@ _stock_attention = keras.ops.dot_product_attention
 
 @contextmanager
 def exact_kernels(model: keras.Model, is_split: bool) -> Iterator[None]:
-    """While tracing, or running eagerly."""
+    """Temporarily keep Keras from picking kernels that are wrong or cannot be partitioned."""
     with ExitStack() as changes:
         if is_split:
             changes.enter_context(internals.without_cudnn_rnns(model))
@@ -41,7 +41,7 @@ def exact_kernels(model: keras.Model, is_split: bool) -> Iterator[None]:
 
 
 def refuse_splash_attention(jaxpr: Any) -> None:
-    """Catch a call that `exact_kernels` could not reach."""
+    """Raise InputError if the jaxpr uses Splash attention despite `exact_kernels`."""
     kernels = (each for each in all_equations(jaxpr) if each.primitive.name == "pallas_call")
     if any("splash" in str(each.params.get("name") or each.params) for each in kernels):
         raise InputError(
@@ -56,7 +56,7 @@ def _plain_attention(*arguments: Any, **keywords: Any) -> Any:
     given = bound.arguments | {"flash_attention": False}
     if (cap := given.pop("attn_logits_soft_cap")) is None:
         return _stock_attention(**given)
-    # Only Splash knows of a cap, so the bias makes up what it takes from each logit.
+    # Only Splash supports a cap, so apply it as a bias on each logit.
     query, key = (jnp.asarray(given[name], "float32") for name in ("query", "key"))
     key = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
     logits = jnp.einsum("btnh,bsnh->bnts", query, key) * (given["scale"] or query.shape[-1] ** -0.5)

@@ -1,4 +1,4 @@
-"""Micro-batches on JAX: Keras's own step, whose forward pass is a loop over them."""
+"""Micro-batches on JAX: Keras's own step, with its forward pass replaced by a loop over them."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class MicroBatchLoop:
 
         def work(micro_batch: Batch, number: Any) -> Any:
             def forward() -> Any:
-                """The results to be joined by row, and those to be added up."""
+                """Return the results to concatenate by row, and those to sum."""
                 part = self.mesh.split(micro_batch)
                 result = micro_batches.forward(pure, values, part, number, micro_batch.rows / rows)
                 joined = [
@@ -112,7 +112,10 @@ class MicroBatchLoop:
 
 
 def _passing_scores_on(pure: PureModel) -> Any:
-    """The "outputs" are the loss and the changes to the metrics, from the micro-batches."""
+    """Patch `compute_loss` and `compute_metrics` to use what the micro-batches computed.
+
+    The "outputs" that they are given are the loss and the changes to the metrics.
+    """
 
     def compute_loss(x: Any, y: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         return outputs[0]

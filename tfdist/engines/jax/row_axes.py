@@ -37,7 +37,7 @@ def _listed(axes: Any) -> list[int]:
 
 
 def _along(parameter: str) -> Rule:
-    """The primitive works along the axes that this parameter names, and keeps the rank."""
+    """Return the rule of a primitive that keeps the rank and works along `parameter`'s axes."""
 
     def rule(equation: Any, operand: int, axis: int) -> int | None:
         worked = equation.params.get(parameter, len(_shape(equation)) - 1)
@@ -47,7 +47,7 @@ def _along(parameter: str) -> Rule:
 
 
 def _removing(parameter: str, removed: int | None = None) -> Rule:
-    """The primitive removes the axes that this parameter names."""
+    """Return the rule of a primitive that removes the axes in `parameter`."""
 
     def rule(equation: Any, operand: int, axis: int) -> int | None:
         gone = _listed(equation.params[parameter])
@@ -57,7 +57,7 @@ def _removing(parameter: str, removed: int | None = None) -> Rule:
 
 
 def _reshape(equation: Any, operand: int, axis: int) -> int | None:
-    """Rows stay in order if the axes before them hold as many elements as they did."""
+    """Return the result's axis that has as many elements before it, so that rows stay in order."""
     shape, result = _shape(equation), equation.outvars[0].aval.shape
     order = list(equation.params["dimensions"] or range(len(shape)))
     before = math.prod(shape[each] for each in order[: order.index(axis)])
@@ -148,7 +148,7 @@ RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
 
 
 def makes_rows(equation: Any, axis: int) -> bool:
-    """Whether the result may have rows along `axis` when no operand has any."""
+    """Return whether the result may have rows along `axis` when no operand has any."""
     name = equation.primitive.name
     if name == "iota":
         return bool(equation.params["dimension"] != axis)
@@ -158,6 +158,9 @@ def makes_rows(equation: Any, axis: int) -> bool:
 
 
 def written_operand(equation: Any) -> int | None:
-    """The operand that is written into part of another. Without rows, it would single one out."""
+    """Return the position of the operand that is written into part of another, or None.
+
+    If that operand has no rows, the write would treat one row differently from the rest.
+    """
     name = equation.primitive.name
     return 2 if name.startswith("scatter") else 1 if name == "dynamic_update_slice" else None

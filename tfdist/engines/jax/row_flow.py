@@ -66,7 +66,7 @@ class RowDependence:
 
     @property
     def plain(self) -> bool:
-        """Whether a micro-batch computes the same for it as the whole batch does."""
+        """Whether a micro-batch computes the same value as the whole batch does."""
         return not (self.power or self.pooled or self.unproven)
 
     @property
@@ -75,11 +75,14 @@ class RowDependence:
 
 
 class NotProven(Exception):
-    """Ends a proof. Its argument is the `Unproven` op."""
+    """Raised when a proof fails. Its argument is the `Unproven` op."""
 
 
 class RowFlow:
-    """Reads traces with `sizes` rows. `owner_of` names the layer of an equation, if it can."""
+    """An analysis that finds each value's `RowDependence` from traces at several batch sizes.
+
+    `sizes` are the traces' numbers of rows. `owner_of` names the layer of an equation, if it can.
+    """
 
     def __init__(self, sizes: Sequence[int], owner_of: Callable[[Any], str | None]) -> None:
         self._sizes, self._owner_of = sizes, owner_of
@@ -176,7 +179,7 @@ class RowFlow:
     def _loop(
         self, equations: Sequence[Any], given: list[RowDependence], op: Unproven
     ) -> list[RowDependence]:
-        """Widens the carry's flows until they hold for any number of turns."""
+        """Follow a `scan` or `while`, widening the carry's flows until they reach a fixed point."""
         parameters, failed = (
             equations[0].params,
             [RowDependence(unproven=op)] * len(equations[0].outvars),
@@ -228,7 +231,7 @@ class RowFlow:
         return replace(flow, seeded=any(each.seeded for each in given))
 
     def _targets(self, equations: Sequence[Any], operands: list[list[int]]) -> set[int | None]:
-        """The axes of the result that the operands' rows go to."""
+        """Return the axes of the result that the operands' rows go to."""
         rule, targets = RULES.get(equations[0].primitive.name), set()
         for position, axes in enumerate(operands):
             for axis in axes:
@@ -243,7 +246,10 @@ class RowFlow:
         return targets
 
     def _row_axes(self, atoms: Sequence[Any]) -> list[int]:
-        """The axes whose length changes. One that is no multiple of the rows is listed twice."""
+        """Return the axes whose length differs between traces.
+
+        One whose length is not a multiple of the rows is listed twice.
+        """
         shapes, axes = [getattr(atom.aval, "shape", ()) for atom in atoms], []
         if len(set(map(len, shapes))) > 1:
             return [0, 0]
@@ -259,7 +265,10 @@ class RowFlow:
 def _arithmetic(
     equation: Any, given: list[RowDependence], summed: bool, op: Unproven
 ) -> RowDependence:
-    """A sum or a multiple of the batch size may pass only through what is linear in it."""
+    """Return how a primitive's result scales with the batch size.
+
+    A sum over rows, or a multiple of the batch size, may pass only through what is linear in it.
+    """
     name = op.op
     dtype: Any = equation.outvars[0].aval.dtype if equation.outvars else None
     if kept := _variable_kept(equation, given):
@@ -299,7 +308,7 @@ def _over_rows(flow: RowDependence, summed: bool, op: Unproven) -> RowDependence
 
 
 def _variable_kept(equation: Any, given: list[RowDependence]) -> RowDependence | None:
-    """The flow of a variable that is handed on or has a sum added, as a counter has."""
+    """Return the flow of a variable that is passed on or, like a counter, has a sum added to it."""
     name = equation.primitive.name
     is_cast = name == "convert_element_type"
     if name in ("stop_gradient", "copy") or (
@@ -314,7 +323,7 @@ def _variable_kept(equation: Any, given: list[RowDependence]) -> RowDependence |
 
 
 def _join(flows: Sequence[RowDependence], op: Unproven) -> RowDependence:
-    """A flow that holds for each of these values, and so for their sum."""
+    """Return a flow that holds for each of these values, and so for their sum."""
 
     def join(first: RowDependence, second: RowDependence) -> RowDependence:
         if first.unproven or second.zero:
@@ -344,7 +353,7 @@ def _same_parameters(equations: Sequence[Any], names: Any) -> bool:
 
 
 def _is_foldable(equations: Sequence[Any], given: list[RowDependence]) -> bool:
-    """Keras computes a mean's divisor from the shape, in several steps."""
+    """Return whether an op gives a small constant, as when Keras computes a mean's divisor."""
     first = equations[0]
     if first.primitive.name not in RULES or first.primitive.multiple_results:
         return False

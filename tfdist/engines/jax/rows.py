@@ -24,7 +24,7 @@ from tfdist.model.splitting import Merge, SplitRules
 from tfdist.model.watching import calls_watched, name_of
 from tfdist.planning.splitting import Unproven
 
-# By `Flow.power`.
+# By `RowDependence.power`.
 _MERGES: dict[int, Merge] = {0: "mean", 1: "sum"}
 # JAX adds or omits these around an axis of length one.
 _LAYOUT = {"broadcast_in_dim", "jit", "reshape", "slice", "squeeze", "transpose"}
@@ -122,7 +122,7 @@ class _Proof:
         return self._trace(trace.rows, passes)
 
     def compare_single_row(self, single: _Trace, other: _Trace) -> None:
-        """JAX lays one row out in its own ways, so only the arithmetic can be compared."""
+        """Require a one-row trace to do the same arithmetic as `other`. JAX's layout ops differ."""
         steps = (
             [each for each in all_equations(trace.jaxpr) if each.primitive.name not in _LAYOUT]
             for trace in (single, other)
@@ -186,7 +186,7 @@ class _Proof:
         return _Trace(rows, *traced)
 
     def _layers_named(self) -> AbstractContextManager[None]:
-        """Marks each equation with its layer, for messages. Gradients inherit the marks."""
+        """Mark each equation with its layer, for messages. Gradients inherit the marks."""
 
         def around(layer: keras.Layer, call: Callable[[], Any], _: Any) -> Any:
             self._calling.append(layer)

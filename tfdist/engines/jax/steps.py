@@ -25,7 +25,7 @@ from tfdist.planning.plan import Plan
 
 
 def state_variables(model: keras.Model, mode: Mode) -> list[list[keras.Variable]]:
-    """In the groups that Keras's step for this mode takes."""
+    """Return the model's variables in the groups that Keras's step for this mode takes."""
     groups = [model.trainable_variables, model.non_trainable_variables]
     if mode == "train":
         groups.append(model.optimizer.variables if model.optimizer else [])
@@ -39,7 +39,7 @@ def flat_state(model: keras.Model, mode: Mode) -> list[keras.Variable]:
 def stateless_step(
     model: keras.Model, mode: Mode, values: list[Any], batch: Batch
 ) -> tuple[list[Any], Any]:
-    """The state's next values, flat as `values` are, and the logs or predictions."""
+    """Run the model's step, and return the new flat state and the logs or predictions."""
     given = iter(values)
     state = tuple([next(given) for _ in group] for group in state_variables(model, mode))
     data = keras.utils.pack_x_y_sample_weight(*batch)
@@ -66,7 +66,7 @@ def pure_step(
 
 
 class JaxStep(MeshStep):
-    """With no `programs` it runs eagerly."""
+    """A JAX model's step: compiled for a mesh, or eager if `programs` is None."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class JaxStep(MeshStep):
         return stop, jax.device_get(result)
 
     def _require_same_trainable(self) -> None:
-        """Keras's steps take the variables by position, with the trainable ones first."""
+        """Raise InputError if `trainable` has changed. Keras's steps take variables by position."""
         if not same_objects(self._trainable, self._model.trainable_variables):
             raise InputError(
                 "A layer's `trainable` was changed during training, which JAX cannot follow. "

@@ -1,4 +1,4 @@
-"""A trace of the step that never runs: it builds the model and shows what the step contains."""
+"""Tracing a step without running it, to build the model and see what the step contains."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ class Survey:
 def survey_step(
     model: keras.Model, mode: Mode, example: Batch, placed: Batch, prefix: str, eager: bool
 ) -> Survey:
-    """`placed` is the example on the device. Creates variables, and changes none."""
+    """Trace the step and report what it contains. This creates variables, and changes none.
+
+    `placed` is the example on the device.
+    """
     _require_stateless_step(model, mode)
 
     scope = keras.StatelessScope(collect_losses=True)
@@ -73,7 +76,7 @@ def survey_step(
 
 
 def _refuse_tensorflow_calls(error: BaseException | None) -> None:
-    """If the trace failed inside TensorFlow, name the user's line that led there."""
+    """Raise CheckError, naming the calling function, if the trace failed inside TensorFlow."""
     while error is not None:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
@@ -86,7 +89,7 @@ def _refuse_tensorflow_calls(error: BaseException | None) -> None:
 
 
 def _build_optimizer(model: keras.Model) -> None:
-    """Keras's step for JAX needs it built even if the model has nothing to train."""
+    """Build the optimizer even with nothing to train, as Keras's step for JAX needs it."""
     if model.optimizer is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
 
@@ -106,7 +109,7 @@ def _require_stateless_step(model: keras.Model, mode: Mode) -> None:
 
 
 def _refuse_updated_metrics(model: keras.Model, scope: keras.StatelessScope) -> None:
-    """Keras's steps for JAX do not hand the metrics' state to the forward pass."""
+    """Raise CheckError if `call` updates a metric, whose state Keras on JAX does not pass in."""
     for metric in model.metrics:
         if any(scope.get_current_value(variable) is not None for variable in metric.variables):
             cause = f'A layer updates the metric "{metric.name}" in `call`, which fails on JAX.'
@@ -125,7 +128,7 @@ def _trace_own_step(model: keras.Model, mode: Mode, batch: Batch, eager: bool) -
 
 
 def _limits(jaxpr: Any, batch: Batch) -> list[Limit]:
-    """The ranges of the batch's ids and labels. JAX turns one that is outside into NaN or 0."""
+    """Return the valid ranges of the batch's ids and labels. JAX turns others into NaN or 0."""
     names = {id(array): name for name, array in batch.named_arrays()}
     leaves = zip(jaxpr.invars, jax.tree.leaves(batch), strict=True)
     origins = {variable: names[id(array)] for variable, array in leaves}
@@ -146,6 +149,9 @@ def _limits(jaxpr: Any, batch: Batch) -> list[Limit]:
 
 
 def _encodes_labels(one_hot: Any) -> bool:
-    """Outside this loss, a number beyond the range is a fair way to get a row of zeros."""
+    """Return whether a one-hot encodes the labels of a sparse cross-entropy.
+
+    Elsewhere, a number beyond the range is a fair way to get a row of zeros.
+    """
     on_last_axis = one_hot.outvars[0].aval.shape[:-1] == one_hot.invars[0].aval.shape
     return on_last_axis and "sparse_categorical_crossentropy" in str(one_hot.source_info.traceback)
