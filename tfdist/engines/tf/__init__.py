@@ -1,1 +1,1 @@
-"""The engines of the TensorFlow backend: `single` and `mirrored`."""
+"""Steps on the TensorFlow backend: on one device, on replicas, or bridged to a JAX mesh."""

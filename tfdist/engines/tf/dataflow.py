@@ -1,4 +1,4 @@
-"""A step's trace on TensorFlow, in the terms that planning reads. Nothing is allocated or run."""
+"""Translating a step's graph into the planner's `Dataflow`. Nothing is allocated or run."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def trace_dataflow(pure: PureModel, mode: Mode, example: Batch, rows: int) -> Da
 
 
 class _Translator:
-    """`known` has values that the graph's tensors already stand for, by name."""
+    """A graph's ops as `Operation`s. `known` maps tensor names to values that already exist."""
 
     def __init__(self, graph: Any, known: dict[str, Value]) -> None:
         self._known = known
@@ -102,7 +102,10 @@ class _Translator:
         return Operation(_KINDS.get(op.type, "kernel"), inputs, outputs, _flops(op), 1, *scratch)
 
     def _loop(self, op: Any, inputs: list[Value], outputs: list[Value]) -> Operation:
-        """Each turn adds to lists, which the backward loop reads. A list shows no size itself."""
+        """Translate a while loop into one operation, and size the lists that it fills.
+
+        Each iteration adds to lists that the backward loop reads, and a list shows no size itself.
+        """
         body, turns = called_graph(op, "body"), _turns(op)
         for tensor, value in zip(body.outputs, outputs, strict=False):
             while tensor.op.type == "Identity":
@@ -117,13 +120,13 @@ class _Translator:
 
 
 def _size_cudnn_rnn(op: Any, reserve: Value) -> None:
-    """Give a shape to the space that the backward pass reads, which the graph leaves open."""
+    """Give a shape to cuDNN's reserve space for the backward pass, which the graph leaves open."""
     kept = _RESERVED_VALUES.get(op.get_attr("rnn_mode"), 1) * op.get_attr("is_training")
     reserve.shape = (kept, *_shape(op.outputs[0]))
 
 
 def _turns(loop: Any) -> int:
-    """Its limit, or else the length of a list that it reads or of the loop that it undoes."""
+    """Return a loop's iteration count, from its limit, an input list or its forward loop."""
     turns = [int(tf.get_static_value(loop.inputs[1]) or 1)]  # -1 stands for no limit
     for source in {tensor.op for tensor in loop.inputs if tensor.dtype == tf.variant}:
         if source.type == "TensorListFromTensor":
@@ -142,7 +145,7 @@ def _dtype(array: Any) -> tf.DType:
 
 
 def _shape(tensor: Any) -> tuple[int, ...]:
-    """A size that only the data can tell counts as 1."""
+    """Return the static shape, with 1 for each size that depends on the data."""
     return tuple(1 if size is None else size for size in tensor.shape) if tensor.shape.rank else ()
 
 

@@ -1,4 +1,4 @@
-"""From a model and a strategy to steps that are ready to run."""
+"""The TensorFlow engine, which turns a model and a strategy into steps that are ready to run."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ if TYPE_CHECKING:
 def split_facts(
     model: keras.Model, mode: Mode, example: Batch, rows: int, replicas: int
 ) -> SplitFacts:
-    """Analyse the step of a planner's twin, for a global batch of `rows` rows like the example's.
+    """Analyse how the step of the planner's copy of a model splits, for a batch of `rows` rows.
 
     Its trace leaves out the optimizers' updates, which are half of the ops and are never split.
     """
@@ -150,7 +150,7 @@ class TensorFlowEngine:
         model, (mode, source, _) = self._model, workload
         specs = _first_specs(source)
         traced = Signatures().find(specs, self._open_rows(workload))
-        # The plan has yet to say where the variables that have no memory are to get it.
+        # The plan has not yet placed the lazy variables, so tracing must not allocate them.
         with lazy() if any(map(is_lazy, state_of(model, mode).values())) else nullcontext():
             trace = traced_step(model, mode, source.example, traced, xla=False)
         return facts_of(trace, specs, replicas, f"{mode}_step")

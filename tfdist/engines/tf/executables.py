@@ -58,7 +58,7 @@ class _HasOwnState(Exception):
 
 
 class _Function:
-    """A function's registration, which lasts as long as this object and keeps those it calls."""
+    """A registered function. It stays registered, with its callees, while this object lives."""
 
     def __init__(self, name: str, definition: Any, callees: Mapping[str, _Function]) -> None:
         self.name, self._callees = name.encode(), list(callees.values())
@@ -78,7 +78,7 @@ _recent: deque[_Function] = deque(maxlen=_KEPT_PROGRAMS)
 
 
 def _shared(definition: Any, known: dict[str, _Function]) -> _Function:
-    """Return the registered function that computes the same. `known` is by original names."""
+    """Return the registered function that computes the same. `known` caches by original name."""
     callees = {}
     for node in definition.node_def:
         if not _OWN_STATE.isdisjoint(node.attr):

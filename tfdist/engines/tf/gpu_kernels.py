@@ -1,4 +1,4 @@
-"""What TensorFlow's list of kernels says of an op on a GPU. A GPU build lists them with no GPU."""
+"""Looking up an op in TensorFlow's GPU kernel registry, which a GPU build has even with no GPU."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def gpu_kernel(op: str, dtypes: Mapping[str, tf.DType]) -> Any:
 
 
 def gathers_on_gpu(dtype: tf.DType) -> bool:
-    """Whether rows of such a table can be taken without a copy of all of it on the host."""
+    """Return whether a GPU can gather rows of this dtype without copying the table to the host."""
     # TensorFlow keeps int32 tensors on the host, whatever the kernel.
     return dtype != tf.int32 and gpu_kernel("GatherV2", {"Tparams": dtype}) is not None
 

@@ -24,7 +24,10 @@ class Checks:
 
 
 def find_checks(ops: Iterable[tf.Operation], arrays: Mapping[str, Any]) -> Checks:
-    """`ops` are in the order they were made; `arrays` are the batch's placeholders by name."""
+    """Return the checks that a graph makes on its data, such as the ranges of ids and labels.
+
+    `ops` are in the order they were made, and `arrays` are the batch's placeholders by name.
+    """
     names = {tensor.name: name for name, tensor in arrays.items() if isinstance(tensor, tf.Tensor)}
     checks, from_data = Checks(), set(names)
     for op in ops:
@@ -69,6 +72,6 @@ def _origin(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _wraps_negatives(condition: tf.Tensor, wrapped: tf.Tensor, plain: tf.Tensor) -> bool:
-    """Whether a select is `where(ids < 0, ids + size, ids)`, as in Keras's `take`."""
+    """Return whether a select is `where(ids < 0, ids + size, ids)`, as in Keras's `take`."""
     ops = condition.op, wrapped.op
     return [op.type for op in ops] == ["Less", "AddV2"] and all(op.inputs[0] is plain for op in ops)

@@ -1,4 +1,4 @@
-"""What a traced step asks of its device, by the layer that asks."""
+"""Finding what a traced step needs from its device, and which layer needs it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class _Span(NamedTuple):
 
 
 class LayerSpans:
-    """For `calls_watched`: notes which ops each layer adds to a graph. Inner layers come first."""
+    """A `calls_watched` hook that records the ops each layer adds. Inner layers come first."""
 
     def __init__(self, graph: tf.Graph) -> None:
         self._graph = graph
@@ -45,7 +45,7 @@ class LayerSpans:
 
 
 def find_demands(graph: tf.Graph, watched: LayerSpans, demands: Demands, on_mesh: bool) -> None:
-    """Add to `demands`. On a mesh, the host runs the ops that only prepare the batch."""
+    """Add the graph's needs to `demands`. On a mesh, ops that only prepare a batch run on host."""
     library = _library(graph)
     owners = {op: span for span in reversed(watched.spans) for op in span.ops}
     state = {id(variable.handle) for variable in graph.variables}
@@ -102,7 +102,7 @@ def host_ops(
 def upstream(
     ends: Iterable[tf.Operation], with_order: bool = False, stop: Collection[tf.Operation] = ()
 ) -> set[tf.Operation]:
-    """Return these ops and all that feed them, or `with_order` precede them, short of `stop`."""
+    """Return `ends` and their ancestors, short of `stop`. `with_order` adds control edges."""
     pending, found = list(ends), set()
     while pending:
         if (op := pending.pop()) not in found and op not in stop:
@@ -137,7 +137,10 @@ def _forces_xla(node: Any) -> bool:
 
 @functools.cache
 def _has_xla_kernel(op: str) -> bool:
-    """XLA registers its kernels at its first use, which the probe of the hardware was."""
+    """Return whether XLA can compile an op.
+
+    XLA registers its kernels at its first use, which the hardware probe has already made.
+    """
     devices = [kernel.device_type for kernel in kernels.get_registered_kernels_for_op(op).kernel]
     return op.startswith(_BOOKKEEPING) or any(device.endswith("_JIT") for device in devices)
 

@@ -1,4 +1,4 @@
-"""Living with a build of TensorFlow that does not link XLA for the host, as the TPU build."""
+"""Support for TensorFlow builds that do not link XLA for the host, such as the TPU build."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ def turn_jit_off(model: keras.Model) -> None:
 
 @contextmanager
 def naming_who_forces_xla(model: keras.Model, hardware: Hardware) -> Iterator[None]:
-    """Round an eager step, of which there is no graph to read beforehand."""
+    """Turn an eager step's XLA linkage error into a CheckError that names the layer.
+
+    An eager step has no graph to check beforehand.
+    """
     culprits = []
 
     def around(layer: keras.Layer, call: Callable[[], Any], _: Any) -> Any:

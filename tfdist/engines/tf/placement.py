@@ -29,12 +29,12 @@ _moves = 0
 
 
 def moves() -> int:
-    """Grows whenever a variable leaves the memory that compiled steps know it by."""
+    """Return a counter that grows whenever variables move, which outdates compiled steps."""
     return _moves
 
 
 def split_by(model: keras.Model) -> str | None:
-    """The strategy that has left the model split, if one has."""
+    """Return the strategy that has left the model split, or None."""
     if any(map(lies_in_parts, model.weights)):
         return "sharded"
     return "pipeline" if any(map(_split_of, model.weights)) else None
@@ -79,7 +79,7 @@ def refuse_to_split_scoped(model: keras.Model, plan: Plan) -> None:
 
 
 def vacate(variables: Sequence[keras.Variable]) -> None:
-    """Free their memory in TensorFlow. Their values wait on the host."""
+    """Free the variables' memory in TensorFlow, and keep their values on the host."""
     allocated = [variable for variable in variables if not is_lazy(variable)]
     try:
         for variable in allocated:
@@ -91,12 +91,12 @@ def vacate(variables: Sequence[keras.Variable]) -> None:
 
 
 def gather(variables: Sequence[keras.Variable]) -> None:
-    """Onto the default device, but for those that the user has put elsewhere."""
+    """Put lazy and pipeline-placed variables on the default device. Others stay where they are."""
     _move([each for each in variables if is_lazy(each) or _split_of(each)], {}, None)
 
 
 def forget_traces(variables: Sequence[keras.Variable]) -> None:
-    """Keras's own compiled steps hold on to the memory that these variables have just left."""
+    """Drop Keras's compiled steps that still hold the memory that these variables have left."""
     global _moves
     _moves += 1
     moved = set(map(id, variables))
@@ -130,7 +130,7 @@ def _move(
 
 
 def _split_of(variable: keras.Variable) -> tuple[str, ...] | None:
-    """Return the devices of the pipeline that has placed it, if one has."""
+    """Return the devices of the pipeline that placed this variable, or None."""
     return getattr(held(variable), "tfdist_split", None)
 
 

@@ -19,7 +19,7 @@ Specs = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Variant:
-    """What tells one compiled program of a step from another."""
+    """The key that tells one compiled program of a step from another."""
 
     nesting: str
     specs: Specs
@@ -65,7 +65,9 @@ def batch_from(like: Batch, specs: Specs) -> Callable[[Sequence[Any]], Batch]:
 
 
 class Signatures:
-    """The first shape keeps its sizes; others share a signature that is open where they differ.
+    """The input signatures that a step is traced for.
+
+    The first shape keeps its sizes. Others share a signature that is open where they differ.
 
     That bounds the traces however lengths vary. It is also how Keras traces, and Keras weighs a
     batch in each output's logged loss by whether its size was known while tracing.
@@ -86,7 +88,7 @@ class Signatures:
 
 
 def keras_leaves_rows_open(model: keras.Model) -> bool:
-    """Whether `model.fit` traces even the first batch for any row count, if counts may differ."""
+    """Return whether `model.fit` traces even the first batch for any row count, if counts vary."""
     version = tuple(int(part) for part in keras.version().split(".")[:2])
     return version < (3, 16) or model.steps_per_execution > 1
 
@@ -116,7 +118,10 @@ def _supertype(first: Specs, second: Specs) -> Specs | None:
 
 
 def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant) -> Any:
-    """A function of a lone batch's arrays, or of (order, start, stop, halt_on_nan, *table)."""
+    """Trace a step for one variant, alone or in a loop.
+
+    The result takes a lone batch's arrays, or (order, start, stop, halt_on_nan, *table).
+    """
     build = batch_from(like, variant.specs)
     specs = [spec for spec in variant.specs if spec is not None]
 
@@ -190,7 +195,7 @@ def trace(function: Callable[..., Any], specs: list[Any], xla: bool = False) -> 
 
 
 def present(logs: dict[str, Any] | None) -> dict[str, Any]:
-    """A loop cannot carry None, which a user's own step may log."""
+    """Drop the logs that are None, which a custom step may return and a loop cannot carry."""
     return {name: value for name, value in (logs or {}).items() if value is not None}
 
 

@@ -25,7 +25,7 @@ def _updates_begun() -> tf.Variable:
 
 
 class Snapshot:
-    """What the forward pass may change, and as much of the rest as is cheap to copy."""
+    """A copy of what the forward pass may change, and of the rest of the state if that is small."""
 
     def __init__(self, model: keras.Model, trains: bool, others: Sequence[Any]) -> None:
         early = [*model.metrics_variables, *model.non_trainable_variables, *others]
@@ -39,11 +39,14 @@ class Snapshot:
         self._values = [(each, tf.convert_to_tensor(each)) for each in variables]
 
     def take_fingerprints(self) -> None:
-        """For a step in several XLA programs, of which one may be refused after another has run."""
+        """Hash the variables that were not copied, so that `restore` can tell if they changed.
+
+        A step in several XLA programs needs this, since one may be refused after another has run.
+        """
         self._fingerprints = list(map(_fingerprint, self._uncopied))
 
     def restore(self) -> bool:
-        """Whether the state is now as it was."""
+        """Restore the copied values, and return whether the whole state is as it was."""
         for variable, value in self._values:
             variable.assign(value)
         if self._fingerprints is not None:
@@ -52,7 +55,10 @@ class Snapshot:
 
 
 def counting_updates(model: keras.Model) -> Callable[[], Any] | None:
-    """For a model too large to copy: a builder of the op that must run before a weight changes."""
+    """Return a builder of the op that must run before a weight changes, or None.
+
+    Only a model that is too large for `Snapshot` to copy needs one.
+    """
     if _bytes(_changed_by_the_optimizer(model)) <= _COPIED_BYTES:
         return None
     return lambda: _updates_begun().assign_add(1, read_value=False)
@@ -60,7 +66,7 @@ def counting_updates(model: keras.Model) -> Callable[[], Any] | None:
 
 @contextmanager
 def updating_last(model: keras.Model) -> Iterator[None]:
-    """While tracing: no weight of a large model changes before the last gradient is there."""
+    """Make a large model's traced optimizers wait for all gradients before they change a weight."""
     count = counting_updates(model)
 
     def wait_and(apply: Any, gradients: Any, *arguments: Any, **keywords: Any) -> Any:

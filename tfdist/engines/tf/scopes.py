@@ -1,4 +1,4 @@
-"""A user's own `strategy.scope()`: models that were built in one, and calls made inside one."""
+"""Support for a user's own `strategy.scope()`: models built in one, and calls made inside one."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def outside_any_scope() -> Iterator[None]:
 
 @contextmanager
 def as_on_one_device(model: keras.Model) -> Iterator[None]:
-    """While tracing: a model from a strategy's scope acts on its variables' first copies."""
+    """Temporarily make a model from a strategy's scope use only its variables' first copies."""
     with outside_any_scope(), as_if_unscoped(model, tf.distribute.get_strategy()):
         yield
 

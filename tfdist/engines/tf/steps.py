@@ -45,7 +45,7 @@ _USUAL_SHAPES_A_CALL = 3
 
 
 class EagerStep(Step):
-    """For `run_eagerly=True`: the model's own step, batch by batch."""
+    """The model's own step, run eagerly batch by batch, for `run_eagerly=True`."""
 
     loops = False
     limits: Sequence[Limit] = ()
@@ -77,7 +77,7 @@ class EagerStep(Step):
             raise refusal(self._model, *unproven, error)  # noqa: B904  # it sets its own cause
 
     def release(self, together: bool = True) -> None:
-        """The step works on the model's own variables."""
+        """Do nothing, since the step works on the model's own variables."""
 
 
 class CompiledStep(Step):
@@ -86,7 +86,7 @@ class CompiledStep(Step):
     def __init__(
         self, model: keras.Model, mode: Mode, plan: Plan, xla_loops: bool, copies: Copies | None
     ) -> None:
-        """`copies` hold the variables on the plan's devices, if the model's own lie elsewhere."""
+        """Set up the step. `copies` holds the variables if the model's own are on other devices."""
         self.plan, self._copies = plan, copies
         self.loops = mode != "predict"
         self._model: Callable[[], keras.Model] = weakref.ref(model)
@@ -181,12 +181,12 @@ class CompiledStep(Step):
             self._copies.pull()
 
     def _from_model(self) -> None:
-        """Give the model's state to the variables that the programs work on, if those differ."""
+        """Update the programs' copies of the variables from the model, if there are copies."""
         if self._copies:
             self._copies.push()
 
     def _to_model(self, discard: bool = False) -> None:
-        """Let the model's own variables show the state that those hold, or `discard` it."""
+        """Write the copies' state to the model's own variables, or `discard` it."""
         if self._copies:
             (self._copies.discard if discard else self._copies.show)()
 
@@ -205,7 +205,7 @@ class CompiledStep(Step):
         return replace(variant, xla="loop" if self._xla_loops else "step")
 
     def _is_usual(self, specs: Specs) -> bool:
-        """Whether batches of this shape are worth a program of their own."""
+        """Return whether batches of this shape are worth a program of their own."""
         known = self._usual_specs
         same_lengths = _row_shapes(specs) == _row_shapes(known[0])
         if specs not in known and same_lengths and len(known) < _USUAL_SHAPES_A_CALL:

@@ -1,4 +1,4 @@
-"""A `tf.distribute.Strategy` of the user's own, passed or from a scope, as a topology."""
+"""Converting a user's `tf.distribute.Strategy`, passed or from a scope, to a `Topology`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _NAMES = {
 def find_strategy(
     model: keras.Model, hardware: Hardware, requested: Any
 ) -> tuple[str | Topology, tf.distribute.Strategy | None]:
-    """What `strategy=` and the model's scope ask for, and the user's strategy object if any."""
+    """Return what `strategy=` and the model's scope ask for, and the user's strategy or None."""
     if isinstance(requested, Topology):
         return requested, None
     with outside_any_scope():

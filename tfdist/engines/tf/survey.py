@@ -1,4 +1,4 @@
-"""A trace of the step that never runs: it builds the model and shows what the step contains."""
+"""Tracing a step without running it, to build the model and see what the step contains."""
 
 from __future__ import annotations
 
@@ -90,9 +90,10 @@ def survey_step(
     demands: Demands | None,
     on_mesh: bool = False,
 ) -> Survey:
-    """`specs` describes the flattened example. Creates variables, and changes none.
+    """Trace the step and report what it contains. This creates variables, and changes none.
 
-    What the step asks of its device is added to `demands`, if they are wanted.
+    `specs` describes the flattened example. What the step needs from its device is added to
+    `demands`, unless that is None.
     """
     watched: list[LayerSpans] = []
     failures: list[Exception] = []
@@ -120,7 +121,7 @@ def survey_step(
         find_demands(graph, watched[-1], demands, on_mesh)
         survey.host_layers = tuple(demands.on_host)
     survey.op_types = frozenset(node.op for node in nodes)
-    # In a nested function or the model's own step, there is no telling where one leads.
+    # In a nested function or a custom step, any max or min is assumed to reach the loss.
     unfollowed = nodes if has_own_step(model, mode) else nodes[len(graph.get_operations()) :]
     survey.trains_through_extreme |= any(map(_is_extreme, unfollowed))
     survey.untracked = _untracked_variables(graph, model)

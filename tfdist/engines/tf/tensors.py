@@ -1,4 +1,4 @@
-"""From an array to a tensor on the host, with one copy."""
+"""Converting an array to a host tensor with one copy."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _ALIGNMENT = 64
 
 
 def to_tensor(array: np.ndarray) -> tf.Tensor:
-    """`tf.convert_to_tensor` copies twice, the second time to align, and holds both copies."""
+    """Convert an array with one copy. `tf.convert_to_tensor` holds a second one, made to align."""
     if array.nbytes < _LARGE_BYTES or array.dtype.kind not in "fiu" or not array.dtype.isnative:
         return tf.convert_to_tensor(array)
     room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)

@@ -1,4 +1,4 @@
-"""All that touches a real TPU through TensorFlow."""
+"""All the code that touches a real TPU through TensorFlow."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tfdist.errors import CheckError, Finding
 
 @functools.cache
 def local_strategy() -> tf.distribute.TPUStrategy:
-    """Made once, so that a notebook's cell can run again."""
+    """Start the local TPU and return its strategy. It is cached, so a notebook's cell can rerun."""
     try:
         # Any other resolver asks the cloud's metadata server.
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfdist.engines.tf.bridge.internals import ops_replaced
 
-# Ops beyond so many share a counter, which changes their draws and not how random those are.
+# Ops beyond this many share a counter, which changes their draws but not their randomness.
 _COUNTERS = 64
 _STATELESS: dict[str, Callable[..., Any]] = {
     "RandomUniform": lambda seed, dtype, shape: tf.random.stateless_uniform(
@@ -42,7 +42,7 @@ _states: weakref.WeakKeyDictionary[keras.Model, tf.Variable] = weakref.WeakKeyDi
 
 
 def state_of_draws(model: keras.Model) -> tf.Variable:
-    """Return the ops' counters, and last a key for the ops that have no seed."""
+    """Return the model's variable of per-op counters, which ends with a key for unseeded ops."""
     if model not in _states:
         with tf.device("CPU:0"):
             key = tf.random.uniform([1], 0, 2**62, tf.int64)
@@ -52,7 +52,10 @@ def state_of_draws(model: keras.Model) -> tf.Variable:
 
 
 def stateless_draws(state: tf.Variable) -> AbstractContextManager[None]:
-    """While tracing. As in TensorFlow, ops with equal seeds draw alike, and anew at each run."""
+    """Return a context in which traced `tf.random` ops become stateless ones on `state`.
+
+    As in TensorFlow, ops with equal seeds draw alike, and anew at each run.
+    """
     numbers = itertools.count()
 
     def replace(op: tf.Operation) -> tf.Tensor | None:

@@ -28,14 +28,16 @@ _MEASURES = {"Shape", "ShapeN", "Size", "Rank"}
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Prepared:
-    """Tells whose host part has prepared a batch, and the sizes that it measured."""
+    """A tag on a prepared batch: the graph whose host part made it, and the sizes it measured."""
 
     graph: StepGraph
     sizes: tuple[Any, ...] = ()
 
 
 class StepGraph:
-    """`variables` maps the id of each handle that the function captured to its variable.
+    """A traced step, cut into a part for the host and a part that is lowered for the devices.
+
+    `variables` maps the id of each handle that the function captured to its variable.
 
     `owner` names the layer that an op's name belongs to.
     """
@@ -133,7 +135,7 @@ class StepGraph:
         sizes: tuple[Any, ...],
         rewrites: Mapping[str, Rewrite],
     ) -> tuple[list[Any], Any]:
-        """While JAX traces: return the values of `written`, and the step's logs or predictions."""
+        """Inline the step in a JAX trace. Return `written`'s values and the logs or predictions."""
         results = iter(internals.call(self.lower(arrays, sizes), rewrites, *values, *arrays))
         nest = self._function.structured_outputs
         flat = [None if leaf is None else next(results) for leaf in tf.nest.flatten(nest)]
@@ -220,7 +222,7 @@ def _dtype_of(variable: Any) -> tf.DType:
 
 
 def _hollow(like: Any) -> tf.Variable:
-    """Make a variable on pages that are never touched. XLA asks only for its shape."""
+    """Make a variable on untouched memory pages, since XLA needs only its shape."""
     dtype, shape = _dtype_of(like), list(like.shape)
     with tf.device("CPU:0"):
         if (size := math.prod(shape) * dtype.size) < mmap.PAGESIZE or dtype.size == 1:

@@ -32,7 +32,7 @@ Rewrite = Callable[[Mapping[str, str], Sequence[Any]], Callable[..., Any] | None
 
 
 def with_64_bits() -> AbstractContextManager[Any]:
-    """TensorFlow's counters, seeds and ids have 64 bits, which JAX would otherwise narrow."""
+    """Return a context in which JAX keeps TensorFlow's 64-bit counters, seeds and ids."""
     home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # it moved in JAX 0.8
     return home.enable_x64(True)
 
@@ -111,16 +111,16 @@ def padded(
 
 
 def call(program: HloFunction, rewrites: Mapping[str, Rewrite], *arguments: Any) -> list[Any]:
-    """While JAX traces: inline a program. `rewrites` are by an op's name or a custom call's."""
+    """Inline a program in a JAX trace. `rewrites` are keyed by op name or custom call name."""
     return list(_call.bind(*arguments, hlo=_Opaque(program.hlo, program.results, rewrites)))
 
 
 def in_float32(attributes: Mapping[str, str], results: Sequence[Any]) -> None:
-    """The rewrite that has a half-precision product summed in float32, and rounded once."""
+    """Mark a half-precision product to be summed in float32 and rounded once. It is a sentinel."""
 
 
 def custom_call(name: str, tensor: tf.Tensor, setting: int) -> tf.Tensor:
-    """While TensorFlow traces: leave a mark on a tensor, for a rewrite of that name."""
+    """Mark a tensor in a TensorFlow trace, for the rewrite of that name."""
     marked: tf.Tensor = gen_xla_ops.xla_custom_call(
         [tensor], name, str(setting), tensor.dtype, tensor.shape
     )
@@ -129,7 +129,7 @@ def custom_call(name: str, tensor: tf.Tensor, setting: int) -> tf.Tensor:
 
 @contextmanager
 def ops_replaced(replace: Callable[[tf.Operation], tf.Tensor | None]) -> Iterator[None]:
-    """While TensorFlow traces: the caller of a new op gets what `replace` returns, if anything."""
+    """Replace the output of each op traced here with what `replace` returns, unless it is None."""
 
     def callback(kind: str, inputs: Any, attributes: Any, outputs: Any, **where: Any) -> Any:
         instead = replace(outputs[0].op) if where.get("graph") and len(outputs) == 1 else None
@@ -143,7 +143,7 @@ def ops_replaced(replace: Callable[[tf.Operation], tf.Tensor | None]) -> Iterato
 
 
 class _Opaque:
-    """Keeps a module out of the hashes and printouts of a jaxpr."""
+    """A wrapper that keeps an HLO module out of the hashes and printouts of a jaxpr."""
 
     def __init__(self, hlo: bytes, results: Sequence[Any], rewrites: Mapping[str, Rewrite]) -> None:
         self.hlo, self.results, self.rewrites = hlo, results, rewrites
@@ -208,7 +208,7 @@ def _reshape_dynamically(mark: Any) -> None:
 
 
 def _keep_dynamic_sizes(scan: Any) -> None:
-    """The padder would shorten a running sum by its window, as if that had no padding."""
+    """Restore a running sum's dynamic sizes, which XLA's padder would shorten as if unpadded."""
     operand, result = scan.operands[0], scan.results[0]
     axes = [axis for axis in range(result.type.rank) if result.type.is_dynamic_dim(axis)]
     if axes:
@@ -238,7 +238,7 @@ def _names_of(attributes: Any) -> list[str]:
 
 
 def _narrow_indices(context: Any, scatter: Any) -> None:
-    """XLA's partitioner aborts the process when it pads indices of another type than int32."""
+    """Cast a scatter's indices to int32. XLA's partitioner aborts when it pads any other type."""
     position = len(scatter.results)
     like = _shape_of(scatter.operands[position].type)
 

@@ -43,7 +43,7 @@ from tfdist.model.watching import calls_watched
 
 
 class LoweredStep:
-    """A `PureStep`. It outlives a call, so it must not keep the model alive.
+    """A model's step as a `PureStep`. It outlives a call, so it must not keep the model alive.
 
     Args:
         draws: The state for `tf.random`, if the step uses that.
@@ -108,7 +108,10 @@ class LoweredStep:
         self.constant[:] = [variable for variable in self.variables if id(variable) not in written]
 
     def _graph(self, like: Batch, specs: Specs) -> StepGraph:
-        """Trace with the sizes that Keras would leave open. XLA is given them all, later."""
+        """Return the graph for these specs, traced with the sizes that Keras would leave open.
+
+        XLA is given all the sizes later, when the graph is lowered.
+        """
         traced = self._signatures.find(specs, self._open_rows)
         cuts = self._rows_at_once and rows_of(specs) > self._rows_at_once
         key = nesting_of(like), traced, specs if cuts else None
@@ -135,13 +138,13 @@ class LoweredStep:
     def _in_micro_batches(
         self, like: Batch, traced: Specs, specs: Specs
     ) -> tuple[Any, Any, Owners]:
-        """Build the program of one replica that takes its rows in turns. The mesh splits each."""
+        """Trace a one-replica program that loops over micro-batches, each split over the mesh."""
         model, rows = self._model(), rows_of(specs)
         with self._tracing(), ExitStack() as changes:
             if self._mode == "train":
                 changes.enter_context(statistics_by_micro_batch(model))
             whole = Trace(model, self._mode, like, traced, xla=True)
-        # A GPU would lose its tensor cores.
+        # Not on a GPU, which would lose its tensor cores.
         widened = {"cpu": (tf.float16,), "tpu": HALVES}.get(self._mesh.platform, ())
         target = Target(widened=widened, spread=spread)
         proof = whole.proof(specs, rows, arrays_by_row(specs, static=True))

@@ -1,4 +1,4 @@
-"""The ops of TensorFlow's HLO that JAX computes in their place, so that XLA can partition them."""
+"""JAX replacements for the ops in TensorFlow's HLO that XLA could not otherwise partition."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PHILOX_MULTIPLIERS, _PHILOX_INCREMENTS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9,
 
 
 def spread(tensor: tf.Tensor, row_axis: int) -> tf.Tensor:
-    """While TensorFlow traces: have a tensor's rows spread over the mesh."""
+    """Mark a tensor in a TensorFlow trace, so that its rows are sharded over the mesh."""
     return custom_call(_SPREAD, tensor, row_axis) if tensor.shape.is_fully_defined() else tensor
 
 
@@ -34,7 +34,8 @@ def rewrites_for(mesh: Mesh | None) -> dict[str, Rewrite]:
     rewrites = {f"mhlo.{name}": _always(function) for name, function in functions.items()}
     if mesh and mesh.size > 1:
         rewrites["stablehlo.rng_bit_generator"] = _drawing
-    # Or each device would round its part of a gradient. A GPU would lose cuDNN's tensor cores.
+    # Otherwise each device would round its part of a gradient.
+    # Not on a GPU, which would lose cuDNN's tensor cores.
     if mesh and mesh.size > 1 and mesh.platform != "gpu":
         rewrites |= {
             f"stablehlo.{name}": in_float32 for name in ("dot", "dot_general", "convolution")

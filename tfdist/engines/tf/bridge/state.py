@@ -19,7 +19,7 @@ from tfdist.model.unallocated import is_lazy
 
 
 class CopiedState:
-    """Whole copies on each device. The variables keep their memory, and are assigned to."""
+    """State as a whole copy on each device. Variables keep their memory, and are assigned to."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -28,13 +28,13 @@ class CopiedState:
         self._taken: dict[int, np.ndarray] = {}
 
     def lay_out(self, model: keras.Model) -> None:
-        """The variables may lie anywhere."""
+        """Do nothing, since the variables may be on any device."""
 
     def slots(self, variables: Sequence[Any]) -> list[Slot]:
         return [self._mesh.whole(tuple(variable.shape)) for variable in variables]
 
     def take(self, variables: Sequence[Any]) -> list[Any]:
-        """Only the values that have changed since `give_back` are sent."""
+        """Return the values on the mesh, sending only those that changed since `give_back`."""
         taken, stale = [], {}
         for index, variable in enumerate(variables):
             value = _read(variable)
@@ -60,7 +60,7 @@ class CopiedState:
 
 
 class LazyShardedState(ShardedState):
-    """A split variable is lazy: it has no memory in TensorFlow, and knows where its parts lie.
+    """Sharded state whose variables are lazy: they point to their parts, and hold no memory.
 
     One that a callback's TensorFlow code has given memory keeps it for the rest of the call, and
     is assigned to, since a `tf.function` may have captured it.
@@ -85,7 +85,7 @@ class LazyShardedState(ShardedState):
             variable.assign(value)
 
     def _made_in_place(self, variable: keras.Variable, slot: Slot) -> None:
-        """TensorFlow's arrays and initializers can reach the mesh only through the host."""
+        """Return None: TensorFlow's arrays and initializers reach the mesh only via the host."""
 
     def _placed(self, variable: keras.Variable) -> Any:
         with tf.device("CPU:0"):  # TensorFlow would never give a GPU's memory back
@@ -106,7 +106,7 @@ def _read(variable: Any) -> np.ndarray:
 
 
 def _write(variable: Any, value: np.ndarray) -> np.ndarray:
-    """Return the value in memory of its own, which on a CPU the variable shares."""
+    """Assign `value`, and return it in memory of its own, which on a CPU the variable shares."""
     tensor = to_tensor(value)
     if (handle := _handle_of(variable)) is None:
         variable.assign(tensor)

@@ -47,7 +47,7 @@ class Bridge:
     def build(
         self, workload: Workload, plan: Plan, survey: Survey, first_specs: Specs, open_rows: bool
     ) -> BridgedStep:
-        """Raises `XlaRefused` if the step cannot be lowered for its first batch."""
+        """Build the step, or raise `XlaRefused` if it cannot be lowered for its first batch."""
         model, mode, example = self._model, workload.mode, workload.source.example
         draws = state_of_draws(model) if survey.uses_tf_random else None
         rows = plan.micro_batch_size and plan.micro_batch_size * plan.replicas
@@ -56,7 +56,7 @@ class Bridge:
             placement.refuse_to_split_scoped(model, plan)
         else:
             placement.gather(list(state_of(model, mode).values()))
-        # Such as those of a lazy model that the loss calls.
+        # Untracked lazy variables need memory too, such as those of a model that the loss calls.
         placement.gather([each.owner() for each in survey.untracked if hasattr(each, "owner")])
         lowered, programs = reuse.recall(model, mode, key) or (
             LoweredStep(model, mode, self.mesh, draws, rows),

@@ -1,4 +1,4 @@
-"""Opening the bridge, which rests on interfaces that a release of either library may change."""
+"""Opening the TensorFlow-to-JAX bridge, after testing the unstable interfaces that it uses."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TESTED = '"tensorflow==2.22.*" "jax==0.10.*"'
 
 
 def open_bridge(model: keras.Model, hardware: Hardware, topology: Topology) -> Bridge:
-    """Raises `CheckError` if these versions of TensorFlow and JAX do not work together."""
+    """Start JAX and return the bridge. Raise `CheckError` if the two libraries are incompatible."""
     from tfdist.hardware import jax_devices
 
     cards, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
@@ -34,7 +34,7 @@ def open_bridge(model: keras.Model, hardware: Hardware, topology: Topology) -> B
 
 
 def check_bridge(hardware: Hardware) -> list[Finding]:
-    """Lower a small function that uses each of those interfaces. This starts JAX."""
+    """Test the bridge by lowering a function that uses each unstable interface. This starts JAX."""
     failure = None if hardware.backend != "tensorflow" or hardware.mesh_obstacle else _failure()
     if failure is None:
         return []

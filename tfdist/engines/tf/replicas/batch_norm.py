@@ -16,7 +16,10 @@ from tfdist.model.watching import calls_watched
 
 
 def statistics_by_micro_batch(model: keras.Model) -> AbstractContextManager[None]:
-    """While tracing. A layer with `renorm` or its own `call` keeps the whole batch's statistics."""
+    """Return a context in which traced BatchNormalization takes each micro-batch's statistics.
+
+    A layer with `renorm` or its own `call` keeps the whole batch's statistics.
+    """
     stock = keras.layers.BatchNormalization.call
     layers = [each for each in batch_norm_layers(all_layers(model)) if type(each).call is stock]
     return calls_watched([each for each in layers if not getattr(each, "renorm", False)], _call)

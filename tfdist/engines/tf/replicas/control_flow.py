@@ -28,7 +28,7 @@ class Loop:
         self._count, self._parallel = len(op.outputs), op.attr("parallel_iterations")
 
     def __call__(self, at: ReplicaPosition, *tensors: Any) -> list[tf.Tensor | None]:
-        """An output that is the loop's own input is None: its readers take that input."""
+        """Build the loop. An input that it leaves unchanged gives None, as readers take that."""
         given = dict(zip(self._given, tensors, strict=True))
         shapes = [tf.TensorShape(part_shape(at, *each)) for each in self._moving.values()]
 

@@ -24,9 +24,11 @@ _LARGE_VALUES = 1 << 14
 
 
 class Copies:
-    """A place is a device's name, or a strategy that keeps a copy on each of its own devices.
+    """Copies of a step's variables at several places, and their syncing with the model's own.
 
-    A variable that lies at a place already is used as it is. The first place holds the truth.
+    A place is a device's name, or a strategy that keeps a copy on each of its own devices.
+
+    A variable that is already at a place is not copied. The model is updated from the first place.
     """
 
     def __init__(self, places: Sequence[Any]) -> None:
@@ -56,7 +58,7 @@ class Copies:
         return self._stand_ins[id(variable)][1][place]
 
     def push(self) -> None:
-        """Give the copies the model's values, unless they have run ahead of those."""
+        """Give the copies the model's values, unless the copies are already as new or newer."""
         global _last_pusher
         if self._are_current:
             return
@@ -79,7 +81,7 @@ class Copies:
     def pull(self, briefly: bool = False) -> None:
         """Bring the model's variables up to date. They may be changed until the next `push`.
 
-        If that follows `briefly`, it sends only the large variables that have changed.
+        With `briefly`, that `push` skips the large variables that have not changed.
         """
         with uninterrupted():
             self.show()

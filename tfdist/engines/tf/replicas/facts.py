@@ -17,7 +17,7 @@ _LIKELY_TURNS = 32
 
 
 def facts_of(trace: Trace, specs: Specs, replicas: int, step_name: str) -> SplitFacts:
-    """`specs` are those of a global batch."""
+    """Prove a trace's split and summarise it for the planner. `specs` describe a global batch."""
     rows = rows_of(specs)
     proof = trace.proof(specs, rows, arrays_by_row(specs, static=True))
     lowered = Lowering(proof, Target(replicas=replicas), trace.arguments)
@@ -45,7 +45,7 @@ def facts_of(trace: Trace, specs: Specs, replicas: int, step_name: str) -> Split
 
 
 def _work(proof: Proof, turns: int = 1) -> Iterator[tuple[int, bool]]:
-    """Yield the operations of each product and each op on the batch, and whether it is split."""
+    """Yield (estimated work, whether it is split) for each product and each op on the batch."""
     for op, choice in proof.choices.items():
         given, made = ([proof.facts[t] for t in tensors] for tensors in (op.inputs, op.outputs))
         limit = given[1].integers() if op.type == "While" else [1]

@@ -1,4 +1,4 @@
-"""Which device runs each node, in a pipeline, whose variables lie on several."""
+"""Assigning nodes to devices in a pipeline, whose variables are spread over several."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def place(nodes: Sequence[Node], homes: Mapping[NodeOutput, str], first: str) ->
     order = {node: index for index, node in enumerate(nodes)}
 
     def follow(node: Node, values: Sequence[NodeOutput]) -> None:
-        """Of inputs that are as large, the one made last is nearest in the pipeline."""
+        """Put a node with its largest input. In a tie the latest wins: it is the nearest stage."""
         makers = [(value.elements, value.node) for value in values if value.node]
         placed = [(size, order[maker], maker.device) for size, maker in makers if maker.device]
         node.device = node.device or max(placed, default=(0, 0, None))[2]

@@ -51,7 +51,7 @@ def known_value(at: ReplicaPosition, fact: Fact, dtype: tf.DType) -> tf.Tensor:
 def measure(
     at: ReplicaPosition, op: Op, layouts: Sequence[Layout], *parts: Any
 ) -> Sequence[tf.Tensor]:
-    """Give the shape or size that each tensor has in the one-device step."""
+    """Return the shape or size that each tensor has in the one-device step."""
     results = list(copy(op, parts))
     for index, layout in enumerate(layouts):
         if not isinstance(layout, Rows) or op.type in ("Rank", "TensorListLength", "TrueAfter"):
@@ -117,7 +117,7 @@ def part(
 
 
 def first_term(at: ReplicaPosition, whole: tf.Tensor) -> list[tf.Tensor]:
-    """Make a whole tensor the sum of terms, by giving it to the first window alone."""
+    """Turn a whole tensor into terms of a sum: itself in the first window, and zeros in others."""
     term = _widen(whole)
     return [term if at.is_first is True else tf.where(at.is_first, term, tf.zeros_like(term))]
 

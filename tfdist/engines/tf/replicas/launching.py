@@ -1,4 +1,4 @@
-"""What a strategy supplies to run the one program, and what all strategies do alike."""
+"""The interface that a strategy implements to run the replicas' program, and its shared parts."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Launch:
         return replace(self.at, replica=replica)
 
     def data(self, replica: int) -> Known:
-        """Cut a replica's inputs from the batch, where that lies."""
+        """Return a replica's inputs, sliced from the batch on the device that holds it."""
         at, known = self.position(replica).whole_replica(), {}
         for value, (tensor, layout) in self.program.sources.items():
             if tensor in self.arguments:
@@ -59,7 +59,7 @@ class Replicas(Protocol):
 
     @property
     def copies(self) -> Copies | None:
-        """None where the variables are used where they lie."""
+        """The replicas' copies of the variables, or None if the originals are used."""
 
     def launch(self, launch: Launch) -> Sequence[tf.Tensor]:
         """Build the program on this process's replicas, and return the first one's results."""

@@ -37,7 +37,9 @@ class Target:
 
 
 class Lowering:
-    """`whole_inputs` are those of the step's inputs that can be had whole as well as in rows.
+    """The conversion of a proof into a replica's nodes.
+
+    `whole_inputs` are the step's inputs that are available whole as well as in rows.
 
     It is None for the body of a loop or branch.
     """
@@ -149,7 +151,7 @@ class Lowering:
             self._share_first(op)
 
     def _share_first(self, op: Op) -> None:
-        """Give every replica what an op with state of its own did on the first."""
+        """Give every replica the first one's results of a stateful op, and its variable writes."""
         for tensor in filter(can_exchange, op.outputs if self._target.apart else ()):
             self._values[tensor, None] = self._joined(tensor, self._values[tensor, None], None)
         for variable in op.writes:
@@ -215,7 +217,7 @@ class Lowering:
                 reads.setdefault(variable, []).append(node)
 
     def _keep_draws_from_xla(self) -> None:
-        """Have the seeds stay outside too, so that all draws come before one compiled stage."""
+        """Keep seeds outside XLA like their draws, so all draws come before one compiled stage."""
         if self._target.xla:
             before = [each for node in self.nodes if not node.xla for each in node.before()]
             for node in ancestors(before, lambda n: all(v.elements <= 4 for v in n.outputs)):

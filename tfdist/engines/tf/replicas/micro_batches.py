@@ -35,7 +35,7 @@ def loop_over_micro_batches(
 
 
 def _make_lists_local(nodes: Sequence[Node]) -> None:
-    """Have each turn make the empty lists that its loops fill, since none can enter XLA."""
+    """Have each iteration make the empty lists that its loops fill, since none can enter XLA."""
     for node in reversed(nodes):
         for value in node.inputs if node.is_local else ():
             if (
@@ -112,7 +112,7 @@ def _add(at: ReplicaPosition, total: tf.Tensor, term: tf.Tensor) -> list[tf.Tens
 
 
 def _stacked(parts: tf.TensorArray, at: ReplicaPosition) -> tf.Tensor:
-    """Each part has a first axis of size 1."""
+    """Concatenate the micro-batches' parts, each of which has a first axis of size 1."""
     stacked = parts.stack()
     return tf.reshape(
         stacked, [at.micro_batches, *(length(stacked, a) for a in range(2, stacked.shape.rank))]

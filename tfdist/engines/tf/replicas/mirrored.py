@@ -33,7 +33,7 @@ class Mirrored:
         return launch.program.build(replicas, self, launch.before_updates)
 
     def sum(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Each device adds up one part of all the buffers, and sends that to the others."""
+        """All-reduce the buffers. For large ones, each device sums one part and shares it."""
         size = buffers[0].shape[0] or 0
         if self.count == 2 or size < _WORTH_DIVIDING_VALUES:
             return self._on_each(lambda _: tf.add_n(buffers))

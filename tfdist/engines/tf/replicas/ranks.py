@@ -21,7 +21,7 @@ _COLLECTIVES = {"horovod": horovod, "multi_worker": tf_workers}
 
 @functools.cache
 def exchanges_begun() -> tf.Variable:
-    """Of ranks that are all inside a step, the one with the lowest count holds the others up."""
+    """Return this rank's count of exchanges begun. The lowest count shows who is holding up."""
     with tf.init_scope(), tf.device("CPU:0"):
         return tf.Variable(0, trainable=False, dtype=tf.int64)
 
@@ -69,7 +69,7 @@ class _Link:
         # One after another, so that all ranks begin them in the same order.
         with tf.control_dependencies([buffer, *self._results[-1:]]):
             begun = exchanges_begun().assign_add(1)
-        # The size hangs on a variable, or one rank might fold a constant sum while it optimises.
+        # The size depends on a variable, or one rank might constant-fold the sum as it optimises.
         flat = tf.reshape(buffer, [tf.size(buffer, tf.int64) + tf.minimum(begun, 0)])
         name = f"tfdist_{self._name}_{len(self._results)}_{buffer.dtype.name}"
         self._results.append(collective(flat, name, self._device))

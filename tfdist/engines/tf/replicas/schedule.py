@@ -27,7 +27,7 @@ class Round:
 def rounds_of(
     nodes: Sequence[Node], results: Sequence[NodeOutput], recomputes: bool
 ) -> list[Round]:
-    """Put everything as late as it can be, so that exchanges meet and little is held.
+    """Schedule nodes into rounds as late as possible, so that exchanges meet and little is held.
 
     What an exchange sends is computed early, which frees the rows that it comes from. That does
     not hold where each round `recomputes` them anyway.
@@ -64,7 +64,7 @@ def fuse_exchanges(
 ) -> None:
     """Send each round's tensors in a few flat buffers.
 
-    One with `alone` values or more gets a buffer of its own. The `halved` travel as float16.
+    A tensor with `alone` values or more gets a buffer of its own. `halved` ones travel as float16.
     """
     for this, following in pairwise(rounds):
         kinds: dict[tuple[Any, ...], list[Node]] = {}
@@ -82,7 +82,7 @@ def fuse_exchanges(
 
 
 def sent_bytes(rounds: Sequence[Round]) -> int:
-    """Return what each replica puts into the exchanges of a step."""
+    """Return the bytes that each replica sends in a step's exchanges."""
     sent = [node.inputs[0] for each in rounds for node in each.exchanges]
     return sum(value.elements * _wire_dtype(value.dtype).size for value in sent)
 

@@ -77,7 +77,7 @@ def on_device(device: str | None) -> Any:
 
 
 def _groups(nodes: list[Node]) -> list[list[Node]]:
-    """Take the first node, and with it every node of its kind that need not wait for another."""
+    """Group nodes by kind: take the first, with all of its kind that wait for no other kind."""
 
     def kind(node: Node) -> tuple[Any, ...]:
         return node.device, node.xla, node.runs_once

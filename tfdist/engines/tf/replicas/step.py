@@ -1,4 +1,4 @@
-"""The step of every TensorFlow strategy but one device's, and of micro-batches."""
+"""The TensorFlow step that runs on replicas or in micro-batches."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from tfdist.model.calls import Mode
 from tfdist.model.internals import all_layers
 from tfdist.planning.plan import Plan
 
-# On a CPU, copying so many into a buffer and out again costs more than an exchange of their own.
+# On a CPU, packing this many values into a buffer costs more than an exchange of their own.
 _DEAR_TO_COPY_VALUES = 1 << 18
 
 
@@ -62,11 +62,11 @@ class ReplicaStep(CompiledStep):
         return reached, result
 
     def _executable(self, traced: Any) -> Any:
-        """Collectives and a TPU's programs have identities of their own, so they are not shared."""
+        """Share the program between models, unless collectives or a TPU give it an identity."""
         return traced if self.plan.ranks > 1 or self._on_tpu else Executable(traced)
 
     def _variant(self, block: Block) -> Variant:
-        """The usual shapes get programs of their own, and the others share one for any size."""
+        """Return a block's variant. Usual shapes get their own, and others share a dynamic one."""
         own = len(Batch(block.table.x).arrays()) if isinstance(block.table.x, Share) else 0
         specs = _scaled(batch_specs(block), own, lambda rows: rows * self._replicas.count)
         traced = self._signatures.find(specs, self._open_rows)
@@ -124,7 +124,7 @@ class ReplicaStep(CompiledStep):
             apart=self._replicas.apart,
             xla=bool(variant.xla),
             draws_in_xla=bool(self._model().jit_compile),
-            # A GPU would lose its tensor cores.
+            # Not on a GPU, which would lose its tensor cores.
             widened=HALVES if self._on_tpu else (tf.float16,) * on_cpu,
         )
         return Arrangement(

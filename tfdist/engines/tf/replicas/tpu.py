@@ -64,7 +64,7 @@ class _Link:
         return [tpu_system.all_sum(buffers[0], self._cores)]
 
     def concat(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Each core writes into its own stretch of zeros, since a TPU sums only 32-bit values."""
+        """Gather by summing buffers padded with zeros, in the 32-bit values that a TPU can sum."""
         (buffer,) = buffers
         words = (
             tf.bitcast(buffer, tf.int32) if buffer.dtype.size == 8 else tf.cast(buffer, tf.float32)

@@ -25,7 +25,7 @@ from tfdist.model.watching import calls_watched, name_of
 
 
 class Owners:
-    """For `calls_watched`: notes each layer's name scope, so that a message can name the layer."""
+    """A `calls_watched` hook that records each layer's name scope, so that messages can name it."""
 
     def __init__(self) -> None:
         self._by_scope: dict[str, str] = {}
@@ -42,7 +42,7 @@ class Owners:
 
 
 class Trace:
-    """It outlives a call, so it must not keep the model alive."""
+    """A step's one-device graph and its proofs. It outlives a call, so must not hold the model."""
 
     def __init__(
         self, model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool
@@ -92,7 +92,7 @@ class Trace:
         return tf.nest.pack_sequence_as(nest, flat, expand_composites=True)
 
     def _note_python_writes(self) -> None:
-        """Python code may assign a variable that the graph only reads, such as a gate."""
+        """Mark Python ops as writing the state that the graph only reads, such as a gate."""
         written = {each for op in self.graph.ops if not op.unrepeatable for each in op.writes}
         state = [
             tensor
@@ -108,7 +108,7 @@ class Trace:
 def traced_step(
     model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool, purpose: str = "running"
 ) -> Trace:
-    """Trace the step, or recall its trace. Only control flow is built otherwise for XLA."""
+    """Trace the step, or return its cached trace. Only control flow differs under XLA."""
     state = held_state(model, mode)
 
     def recall(for_xla: bool) -> Trace | None:
@@ -137,7 +137,7 @@ def _argument(tensor: Tensor, spec: tf.TensorSpec, rows: int | None, by_row: boo
 
 
 def arrays_by_row(specs: Specs, static: bool) -> tuple[bool, ...]:
-    """Mark the arrays that can be cut. A program for any row count needs them to have as many."""
+    """Return which arrays can be split by rows. Unless `static`, they must have as many rows."""
     rows = rows_of(specs)
     leading = [spec.shape[0] if spec.shape.rank else 0 for spec in specs if spec is not None]
     return tuple(rows > 1 and (size > 1 if static else size == rows) for size in leading)

@@ -65,7 +65,7 @@ class Window:
 
     @property
     def is_even(self) -> bool:
-        """Whether it is sure that no window repeats a row."""
+        """Whether it is certain that no window repeats a row."""
         at = self.position
         static = _static(self.rows, at.micro_batches)
         return static and self.rows % (at.replicas * at.micro_batches) == 0
@@ -77,7 +77,7 @@ class Window:
 
     @property
     def repeated(self) -> Any:
-        """How many of its first rows an earlier window has."""
+        """The number of this window's first rows that an earlier window also has."""
         at = self.position
         own = at.replica * self.replica_width - self._replica_start(at.replica)
         return _larger(own, at.micro_batch * self.width) - self._offset(at.micro_batch)
@@ -158,7 +158,7 @@ def _take(tensor: tf.Tensor, layout: Rows, rows: Any, start: Any, width: Any) ->
 
 
 def _range(count: Any, *combined_with: Any) -> Any:
-    """Count in NumPy where every operand is known, which spares the graph many small ops."""
+    """Return a range, in NumPy if every operand is static, which spares the graph small ops."""
     return np.arange(count, dtype=np.int32) if _static(count, *combined_with) else tf.range(count)
 
 
@@ -188,7 +188,7 @@ def _static(*numbers: Any) -> bool:
 
 
 def _is(number: Any, constant: Any) -> bool:
-    """Whether the two are equal, and known to be before the step runs."""
+    """Return whether two numbers are equal, and known to be before the step runs."""
     return _static(number, constant) and number == constant
 
 
