@@ -13,7 +13,7 @@ from tfdist.hardware.description import Hardware
 def create_engine(
     model: keras.Model, hardware: Hardware, strategy: Any, compression: str | None = None
 ) -> Engine:
-    """`strategy` is the argument of `fit`, as the user gave it."""
+    """Return the engine for the hardware's backend. `strategy` is as the user gave it to `fit`."""
     if hardware.backend == "jax":
         from tfdist.engines.jax.engine import JaxEngine
 

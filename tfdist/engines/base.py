@@ -1,4 +1,4 @@
-"""What the loop asks of an engine.
+"""The interfaces between the training loop and an engine.
 
 An engine reports facts about a step and builds what a plan says. It makes no choices: where a step
 cannot run as planned it raises `OutOfMemory` or `XlaRefused`, and is given another plan.
@@ -19,7 +19,7 @@ from tfdist.planning.splitting import SplitFacts
 
 
 class Workload(NamedTuple):
-    """One of a model's steps, and the data that it is to run on."""
+    """A train, test or predict step, and the data that it is to run on."""
 
     mode: Mode
     source: Source
@@ -28,7 +28,7 @@ class Workload(NamedTuple):
 
 
 class Step(Protocol):
-    """One of a model's steps, ready to run."""
+    """A model's train, test or predict step, ready to run."""
 
     # The plan that it was built for.
     plan: Plan
@@ -43,15 +43,15 @@ class Step(Protocol):
     extra_variables: Mapping[str, Any] = {}
 
     def exchanges(self) -> int:
-        """How many exchanges with other ranks this process has begun, if that is known."""
+        """Return how many exchanges with other ranks this process has begun, or 0 if unknown."""
         return 0
 
     def exchange_seconds(self, values: int) -> float | None:
-        """What summing so many gradient values takes; None if unknown. All ranks must call it."""
+        """Return the time to sum `values` gradient values, or None. All ranks must call this."""
         return None if self.plan.replicas > 1 else 0.0
 
     def reset_metrics(self) -> None:
-        """`model.reset_metrics()`, by the quickest way."""
+        """Do what `model.reset_metrics()` does, in the quickest way."""
 
     def run(self, block: Block, start: int, stop: int, halt_on_nan: bool) -> tuple[int, Any]:
         """Run the block's batches `start` to `stop`, or up to the first whose loss is not finite.
@@ -66,15 +66,15 @@ class Step(Protocol):
     def release(self, together: bool = True) -> None:
         """Leave all state in the model's own variables, to be read or changed until `run`.
 
-        Unless all ranks call it `together`, what only the others hold cannot be fetched.
+        State that only other ranks hold is fetched only if all ranks call this `together`.
         """
 
     def pause(self) -> None:
-        """Release the state between two batches, for a callback that may well leave it alone."""
+        """Release the state between two batches, for a callback that may not change it."""
         self.release()
 
     def outdated(self) -> bool:
-        """Whether a call from inside a callback has moved the variables that it was made for."""
+        """Return whether a call made inside a callback has moved this step's variables."""
         return False
 
 
@@ -93,19 +93,19 @@ class Engine(Protocol):
         """Analyse which of an inspected step's ops keep rows apart. It may take seconds."""
 
     def build(self, workload: Workload, plan: Plan) -> Step:
-        """Give an inspected step's variables memory where the plan wants them, and make the step.
+        """Allocate an inspected step's variables where the plan wants them, and return the step.
 
         Within a call, `loops`, `limits` and `wants` must be the same for every plan of a workload.
         """
 
     def repair(self) -> None:
-        """Mend in the model what making the engine has warned of."""
+        """Fix the model settings that the engine warned of when it was created."""
 
     def place(self, topology: Topology, arrays: Any, row_axis: int | None = None) -> Any:
         """Put arrays where a step on these devices reads them. May be called from any thread."""
 
     def can_hold(self, example: Batch) -> bool:
-        """Whether a whole table of such arrays can stay on the device, size aside."""
+        """Return whether a whole dataset of such arrays can stay on the device, size aside."""
 
     def concatenate(self, parts: Sequence[Any]) -> Any:
         """Join one output's predictions, batch after batch."""

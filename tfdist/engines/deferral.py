@@ -1,4 +1,4 @@
-"""When the variables that a first trace creates must wait for the plan before they get memory."""
+"""Deciding whether a first trace's new variables wait for the plan before they get memory."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_COPIES = 8
 def deferring_if_large(
     model: keras.Model, hardware: Hardware, topology: Topology
 ) -> AbstractContextManager[None]:
-    """`lazy()` for a model that may have to be split or refused; nothing for an ordinary one."""
+    """Return `lazy()` for a model that may have to be split or refused, or else a no-op context."""
     room = hardware.device_memory
     size_is_open = not all(layer.built for layer in all_layers(model))
     is_large = room is not None and _MOST_COPIES * variable_bytes(model.weights) > room

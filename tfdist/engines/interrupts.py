@@ -1,4 +1,4 @@
-"""Holding Ctrl-C back while the model's state is on its way between two owners."""
+"""Deferring Ctrl-C while the model's state moves from one owner to another."""
 
 from __future__ import annotations
 

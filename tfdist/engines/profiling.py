@@ -26,7 +26,7 @@ _PACKAGES = {"tensorflow": "tf", "jax": "jax"}
 
 
 def profile_step(model: keras.Model, mode: Mode, example: Batch) -> Profile | Reason:
-    """The profile, or why there is none. The model must be built."""
+    """Return the step's profile, or the reason that there is none. The model must be built."""
     if has_own_step(model, mode):
         return Why.OWN_STEP(mode)
     if model.run_eagerly:
@@ -59,7 +59,7 @@ def _trace(model: keras.Model, mode: Mode, example: Batch) -> Profile | Reason:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """A trace makes a million objects that last, and collecting walks them for a fifth of it."""
+    """Pause garbage collection, which spends a fifth of a trace on objects that stay alive."""
     enabled = gc.isenabled()
     gc.disable()
     try:

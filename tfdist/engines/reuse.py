@@ -1,4 +1,4 @@
-"""Keeping what was traced for a model. As in Keras, it lasts until the model is compiled again."""
+"""A cache of each model's traces. As in Keras, they last until the model is compiled again."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _kept = weakref.WeakKeyDictionary()
 
 
 def recall(model: keras.Model, mode: Mode, key: Hashable, held: Sequence[Any] = ()) -> Any:
-    """What `keep` was given, or None if that is stale, or was kept with other objects `held`."""
+    """Return what `keep` cached, or None if it is stale or was cached with other `held` objects."""
     marks, traced = _kept.get(model, {}).get((mode, key), ([], None))
     return traced if same_objects(marks, [*_traced_from(model, mode), *held]) else None
 
@@ -23,12 +23,12 @@ def recall(model: keras.Model, mode: Mode, key: Hashable, held: Sequence[Any] = 
 def keep(
     model: keras.Model, mode: Mode, key: Hashable, traced: Any, held: Sequence[Any] = ()
 ) -> None:
-    """`traced` must not refer back to the model, or neither is ever freed."""
+    """Cache `traced`, which must not refer back to the model, or neither is ever freed."""
     _kept.setdefault(model, {})[mode, key] = [*_traced_from(model, mode), *held], traced
 
 
 def forget(model: keras.Model, mode: Mode, kind: type = object) -> None:
-    """Drop what was kept for a step, or only what is of this kind."""
+    """Drop a step's cached entries, or only those of type `kind`."""
     entries = _kept.get(model, {})
     for key, (_, traced) in list(entries.items()):
         if key[0] == mode and isinstance(traced, kind):
@@ -38,7 +38,7 @@ def forget(model: keras.Model, mode: Mode, kind: type = object) -> None:
 def make_function(model: keras.Model, mode: Mode) -> None:
     """Have Keras make its own function for the step, as its `fit` would. That traces nothing.
 
-    Setting the function to None, which is how users ask Keras to trace again, then shows.
+    Users ask Keras to trace again by setting that function to None, which `recall` can then detect.
     """
     before = _traced_from(model, mode)
     getattr(keras.Model, f"make_{mode}_function")(model)
@@ -49,7 +49,7 @@ def make_function(model: keras.Model, mode: Mode) -> None:
 
 
 def _traced_from(model: keras.Model, mode: Mode) -> list[Any]:
-    """Objects whose replacement makes the model's traces stale. None refers back to the model."""
+    """Return the objects whose replacement makes a trace stale. None refers back to the model."""
     return [
         *compile_marks(model, mode),
         model.jit_compile,

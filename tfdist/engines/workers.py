@@ -21,7 +21,7 @@ from tfdist.planning.plan import Topology
 
 
 class Turns:
-    """The right to run Python."""
+    """A lock on running Python, which swaps the global random generators at each handover."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,1 +1,1 @@
-"""Running a pure step on a mesh of JAX's devices, for models of either backend."""
+"""Running a pure step on a mesh of JAX devices, for models of either backend."""

@@ -1,4 +1,4 @@
-"""GPUs that are not there, as devices that XLA's CUDA compiler compiles for. Nothing can run."""
+"""Compile-only GPU devices, so that XLA's CUDA compiler can target hardware that is absent."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LIMITS = {
 
 @functools.cache
 def absent_gpus(device: Device, count: int) -> tuple[Any, ...]:
-    """Return so many of a catalogue's GPU. JAX's CUDA plugin must be installed."""
+    """Return `count` compile-only copies of a catalogue GPU. This needs JAX's CUDA plugin."""
     describe = functools.partial(
         topologies.get_topology_desc,
         platform="cuda",
@@ -46,12 +46,12 @@ def absent_gpus(device: Device, count: int) -> tuple[Any, ...]:
 
 
 def without_driver() -> AbstractContextManager[Any]:
-    """If JAX loads its CUDA plugin in here, that does not look for a GPU."""
+    """Return a context in which JAX loads its CUDA plugin without looking for a GPU."""
     return mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
 
 
 def _target_config(device: Device) -> str:
-    """Write XLA's `GpuTargetConfigProto`. The clock, cache and units only weigh fusions."""
+    """Return XLA's `GpuTargetConfigProto` as text. Clock, cache and FPUs affect only fusion."""
     assert device.compute_capability and device.multiprocessors
     major, minor = divmod(round(10 * device.compute_capability), 10)
     threads, shared, asked = _LIMITS[max(k for k in _LIMITS if k <= device.compute_capability)]

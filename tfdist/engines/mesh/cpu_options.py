@@ -1,4 +1,4 @@
-"""Where XLA's defaults for a CPU would give a step a wrong result, or far too much memory."""
+"""XLA options for a CPU, whose defaults can give a wrong result or use far too much memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def cpu_options(trains_through_extreme: bool, sharded: bool) -> dict[str, Any]:
         # differently. The gradient of a max then finds no element that equals the max, and is lost.
         passes_off.append("fusion")
     if sharded:
-        # Or XLA gathers all weights first, and keeps all gradients whole to sum them at once.
+        # Otherwise XLA gathers all weights first, and keeps all gradients whole for one sum.
         passes_off.append("cpu-all-reduce-combiner")
         options.update(_frugal_scheduler())
     return options | {"xla_disable_hlo_passes": ",".join(passes_off)}
@@ -25,7 +25,10 @@ def cpu_options(trains_through_extreme: bool, sharded: bool) -> dict[str, Any]:
 
 @cache
 def _frugal_scheduler() -> dict[str, Any]:
-    """The newer XLA ignores the older name, and the older refuses the newer."""
+    """Return the option that schedules for low memory.
+
+    Newer XLA ignores the option's older name, and older XLA refuses the newer one.
+    """
     newer = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     try:
         jax.jit(abs).lower(0.0).compile(dict(newer))

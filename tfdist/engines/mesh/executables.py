@@ -23,7 +23,10 @@ class _Entry:
 
 
 def compile_once(lowered: Any, devices: Hashable, options: Mapping[str, Any], shares: bool) -> Any:
-    """Return the executable. A program must keep its unused arguments, or two could look alike."""
+    """Compile a lowered program, or return the executable of an identical one if `shares`.
+
+    The program must keep its unused arguments, or two different ones could look alike.
+    """
     entry = _Entry()
     # A program's text shows neither its Python callbacks nor constants that JAX has taken out.
     shares = shares and not jax.config.values.get("jax_use_simplified_jaxpr_constants")

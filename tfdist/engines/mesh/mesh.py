@@ -1,4 +1,4 @@
-"""The devices of a plan, and where arrays and a model's state lie on them."""
+"""A JAX mesh over a plan's devices, and the shardings of batches and variables on it."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ Dtypes = Callable[[], AbstractContextManager[Any]]
 
 
 def is_on_our_mesh(sharding: Any) -> bool:
-    """As against a mesh of the user's, such as that of Keras's DataParallel."""
+    """Return whether tfdist made this sharding, and not the user or Keras's DataParallel."""
     return isinstance(sharding, NamedSharding) and sharding.mesh.axis_names == _AXES
 
 
 class Slot(NamedTuple):
-    """How a variable's value is held. JAX splits only evenly, so that may take padding."""
+    """A variable's sharding and padded shape. JAX splits only evenly, so it may need padding."""
 
     shape: tuple[int, ...]
     held_shape: tuple[int, ...]
@@ -43,7 +43,9 @@ class Slot(NamedTuple):
 
 
 class Mesh:
-    """`devices` are in the order of their ranks, and `own` are those of this process.
+    """A one-axis mesh of devices, which may span several processes.
+
+    `devices` are in the order of their ranks, and `own` are those of this process.
 
     Arrays are made, and programs traced and run, under `dtypes`, which may allow 64 bits.
     """
@@ -60,7 +62,7 @@ class Mesh:
 
     @classmethod
     def of(cls, names: Sequence[str], across_ranks: bool, dtypes: Dtypes = nullcontext) -> Mesh:
-        """Span these devices of this process, and with `across_ranks` as many of each other's."""
+        """Return a mesh of the named local devices, and with `across_ranks` as many per rank."""
         own = [jax_devices.devices_by_name()[name] for name in names]
         if not across_ranks:
             return cls(own, own, dtypes)
@@ -73,7 +75,7 @@ class Mesh:
         return cls([device for each in by_rank for device in each[: len(names)]], own, dtypes)
 
     def place(self, arrays: Any, row_axis: int | None = None) -> Any:
-        """Each device gets its own rows where they divide evenly, and else all of them."""
+        """Put arrays on the mesh, split by rows if those divide evenly, or else replicated."""
 
         def place(array: Any) -> Any:
             if isinstance(array, Share):
@@ -113,7 +115,7 @@ class Mesh:
         return Slot(shape, tuple(held), self._by_rows(axis))
 
     def split(self, batch: Any, row_axis: int = 0) -> Any:
-        """While tracing: spread the rows. XLA pads an uneven batch, and keeps that out of sums."""
+        """Shard a traced batch by rows. XLA pads an uneven one, and keeps padding out of sums."""
 
         def split(array: Any) -> Any:
             rows = self._by_rows(row_axis)
@@ -122,7 +124,7 @@ class Mesh:
         return jax.tree.map(split, batch) if self.size > 1 else batch
 
     def summing(self, size: int) -> Callable[[], Any]:
-        """Sums a buffer of each device, as a step does with the gradients."""
+        """Return a function that all-reduces `size` values, as a step does with gradients."""
         parts = self.place(np.zeros((self.size, size), "float32"), 0)
         total = jax.jit(lambda parts: parts.sum(0), out_shardings=self.everywhere)
         return lambda: total(parts).block_until_ready()

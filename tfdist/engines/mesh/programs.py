@@ -18,7 +18,9 @@ PureStep = Callable[[list[Any], Batch], tuple[list[Any], Any]]
 
 
 class Programs:
-    """A step's executables. They outlive a call, so `pure_step` must not keep the model alive.
+    """The compiled programs of one step, one for each layout of a block.
+
+    They outlive a call, so `pure_step` must not keep the model alive.
 
     `trains_through_extreme` tells from a jaxpr whether a gradient may pass through a max or min.
     """
@@ -58,7 +60,10 @@ class Programs:
         return len(self._compiled)
 
     def find(self, values: list[Any], block: Block, bounds: Any) -> Any:
-        """A function of (values, table, order, bounds) to (values, result, position reached)."""
+        """Return the executable for this block's layout, compiling it on first use.
+
+        It maps (values, table, order, bounds) to (values, result, position reached).
+        """
         arrays, nesting = jax.tree.flatten((block.table, block.order))
         layout = (nesting, *((array.shape, array.dtype, array.sharding) for array in arrays))
         if layout not in self._compiled:
@@ -78,7 +83,10 @@ class Programs:
 
 
 def _loop(step: Any, values: list[Any], table: Batch, order: Any, bounds: Any) -> Any:
-    """A `scan` whose ends are arguments: runs of any length share it, and NaN can stop it."""
+    """Run `step` over a block's batches, within `bounds`.
+
+    Unlike in a `scan`, the ends are arguments: runs of any length share it, and NaN can stop it.
+    """
     start, stop, halt_on_nan = bounds
 
     def batch_at(position: Any) -> Batch:

@@ -1,4 +1,4 @@
-"""Where a model's variables lie while steps run: whole on each device, or split over them."""
+"""Holding a model's variables on a mesh while steps run, replicated or sharded."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def is_split(variable: keras.Variable) -> bool:
 
 
 def move_related_models(model: keras.Model, splitting: bool) -> None:
-    """A model that shares layers with this one must not be left on two sets of devices.
+    """Keep models that share layers with this one from being left on two sets of devices.
 
     JAX cannot compute with that, so its other variables wait on the host until they are used.
     """
@@ -54,12 +54,15 @@ class State(Protocol):
     def slots(self, variables: Sequence[Any]) -> list[Slot]: ...
 
     def take(self, variables: Sequence[Any]) -> list[Any]:
-        """The values, which the caller may donate. It must then `give_back` their successors."""
+        """Return the values for the caller to donate. It must then `give_back` the new ones."""
 
     def give_back(
         self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
-        """`unchanged` has ids of variables. Across ranks, all must call it."""
+        """Store the new values in the variables. Across ranks, all must call this.
+
+        `unchanged` has the ids of variables that the step did not change.
+        """
 
 
 class ReplicatedState:
@@ -70,11 +73,11 @@ class ReplicatedState:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        # By the id of the value that the variable was left with, which is kept to hold that id.
+        # Keyed by the id of the variable's last value, which is kept alive to reserve that id.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def lay_out(self, model: keras.Model) -> None:
-        """What an earlier call has split waits on the host, since a step may not need it."""
+        """Move variables that an earlier call split to the host, as a step may not need them."""
         for variable in filter(is_split, state_of(model, "train").values()):
             _to_host(variable)
 
@@ -112,7 +115,7 @@ class ReplicatedState:
 
 
 class ShardedState:
-    """Each weight and optimizer slot in even parts, one on each device.
+    """Weights and optimizer slots, each sharded in even parts over the devices.
 
     In one process the variable itself holds the split array. Across ranks no process could read
     that, so between runs of steps the variable waits on the host.
@@ -123,7 +126,7 @@ class ShardedState:
         self._splittable: set[int] = set()
 
     def lay_out(self, model: keras.Model) -> None:
-        """All at once, because JAX cannot compute with arrays on different sets of devices."""
+        """Shard all state at once, as JAX cannot mix arrays on different sets of devices."""
         self._note_splittable(model)
         state = [] if self._mesh.across_ranks else state_of(model, "train").values()
         for variable in (variable for variable in state if not is_lazy(variable)):

@@ -23,7 +23,10 @@ _MAY_FIT = 1.1
 
 
 class MeshStep(Step):
-    """`variables` are the programs' state, in order, and the step leaves `constant` ones alone."""
+    """A step that runs compiled programs on a mesh.
+
+    `variables` are the programs' state, in order. The step does not change the `constant` ones.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,10 @@ class MeshStep(Step):
         return self._values
 
     def _vet(self, program: Any) -> None:
-        """Asks the compiler first, because a step that fails may take the donated state along."""
+        """Raise OutOfMemory if the compiler expects the program not to fit.
+
+        This is checked before it runs, because a step that fails may lose the donated state.
+        """
         if id(program) not in self._vetted:
             self._vetted.add(id(program))
             use, room = program.memory_analysis(), self._device_memory
@@ -90,7 +96,7 @@ class MeshStep(Step):
 
 
 def peak_bytes(use: Any) -> int:
-    """On one device, from a compiled program's `memory_analysis`."""
+    """Return a program's peak memory on one device, from its `memory_analysis`."""
     fresh_outputs = use.output_size_in_bytes - use.alias_size_in_bytes
     return int(use.argument_size_in_bytes + use.temp_size_in_bytes + fresh_outputs)
 
