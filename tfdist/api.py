@@ -63,17 +63,17 @@ def setup(cpu_devices: int | None = None, backend: str | None = None) -> None:
 
 
 def rank() -> int:
-    """This process's number in the job; 0 with no launcher."""
+    """Return this process's rank in the job, counted from 0. With no launcher it is 0."""
     return current_job().rank
 
 
 def size() -> int:
-    """The number of processes in the job; 1 with no launcher."""
+    """Return the number of processes in the job. With no launcher it is 1."""
     return current_job().size
 
 
 def is_chief() -> bool:
-    """Whether this is the process that should save and print; True with no launcher."""
+    """Return whether this is rank 0, which should save and print. True with no launcher."""
     return rank() == 0
 
 
@@ -109,25 +109,26 @@ def fit(
     stall_timeout: float = 300,
     micro_batch_size: int | str = "auto",
 ) -> keras.callbacks.History:
-    """Train `model` as `model.fit` would on one device, on the hardware that is there.
+    """Train `model` on the available hardware, as `model.fit` would on one device.
 
-    The arguments up to `validation_freq` are those of `keras.Model.fit`. `batch_size` is the
-    global batch, and `class_weight` may be given for each output: `{"name": {0: 1.0, 1: 5.0}}`.
+    The arguments up to `validation_freq` are those of `keras.Model.fit`. `batch_size` is the global
+    batch, and `class_weight` may be given for each output: `{"name": {0: 1.0, 1: 5.0}}`.
 
     Args:
-        strategy: "auto", "single", "mirrored", "mesh", "tpu", "horovod", "multi_worker",
-            "sharded", "pipeline", or a `tf.distribute.Strategy`.
-        seed: Fixes the shuffle order. Unset, that follows `keras.utils.set_random_seed`.
-        checkpoint_dir: Save the run there; the same call resumes it, on any hardware.
-        checkpoint_every: "epoch", or a number of steps.
+        strategy: "auto", "single", "mirrored", "mesh", "tpu", "horovod", "multi_worker", "sharded",
+            "pipeline", or a `tf.distribute.Strategy`.
+        seed: Fixes the shuffle order. Unset, the order follows `keras.utils.set_random_seed`.
+        checkpoint_dir: A folder for checkpoints. The same call resumes from it, on any hardware.
+        checkpoint_every: How often to save a checkpoint: "epoch", or a number of steps.
         resume_from: Another folder of checkpoints to resume from. It is only read.
-        resume_anyway: True goes on from a checkpoint although the data, the model or the call is
-            not what it was. "data" allows only other data, such as an unseeded shuffle.
+        resume_anyway: True resumes from a checkpoint even if the data, the model or the call has
+            changed. "data" allows only the data to change, as with an unseeded shuffle.
         time_limit: Seconds after which to save a checkpoint and return.
-        sharded_input: Under a launcher, whether each rank brings its own rows, not all the same.
-        compression: "float16" halves the gradients that ranks exchange.
-        stall_timeout: Seconds after which a rank that holds up the others is named.
-        micro_batch_size: The rows that a device works on at once. It changes memory and not the
+        sharded_input: Under a launcher, True if each rank passes its own rows, and False if every
+            rank passes the same data.
+        compression: "float16" halves the size of the gradients that ranks exchange.
+        stall_timeout: Seconds after which a rank that holds up the others is reported.
+        micro_batch_size: How many rows a device works on at once. It changes memory and not the
             result, except that BatchNormalization then takes each micro-batch's statistics.
 
     Returns:
@@ -196,7 +197,12 @@ def evaluate(
     sharded_input: bool = False,
     micro_batch_size: int | str = "auto",
 ) -> Any:
-    """`model.evaluate` on the hardware that is there. Each row counts once. See `fit`."""
+    """Return the loss and metrics of `model`, as `model.evaluate` would, on the available hardware.
+
+    Each row counts exactly once. The arguments up to `return_dict` are those of
+    `keras.Model.evaluate`, and `batch_size` is the global batch. `strategy`, `sharded_input` and
+    `micro_batch_size` are as in `fit`.
+    """
     from tfdist.data.batch import Batch
     from tfdist.model.calls import results_in_order
     from tfdist.model.reading import reading_for
@@ -239,7 +245,12 @@ def predict(
     sharded_input: bool = False,
     micro_batch_size: int | str = "auto",
 ) -> Any:
-    """`model.predict` on the hardware that is there: each row once, in order. See `fit`."""
+    """Return the predictions of `model`, as `model.predict` would, on the available hardware.
+
+    Each row appears exactly once, in order. The arguments up to `callbacks` are those of
+    `keras.Model.predict`, and `batch_size` is the global batch. `strategy`, `sharded_input` and
+    `micro_batch_size` are as in `fit`.
+    """
     from tfdist.data.batch import Batch
     from tfdist.model.reading import reading_for
     from tfdist.training import arguments, loop
@@ -346,10 +357,15 @@ def cross_validate(
 
 
 def check(model: Any = None, x: Any = None, y: Any = None, **fit_arguments: Any) -> Report:
-    """The checks that `fit` runs first, as a report. Trains nothing and repairs nothing.
+    """Run the checks that `fit` runs first, and return a report. Train and repair nothing.
 
-    With no model it checks the machine and its builds. With no data it checks the layers on
-    made-up rows, if the model declares its inputs. An unbuilt model gets built.
+    Args:
+        model: The model to check. An unbuilt one gets built. With None, only the machine and the
+            installed frameworks are checked.
+        x: The inputs, as for `fit`. With None, the layers are checked on synthetic rows, if the
+            model declares its inputs.
+        y: The targets, as for `fit`.
+        **fit_arguments: Any other arguments of `fit`.
     """
     strategy = fit_arguments.get("strategy", "auto")
     try:
@@ -384,18 +400,22 @@ def plan(
     price_per_hour: float | Mapping[str | None, float] | None = None,
     compiler: bool | None = None,
 ) -> Any:
-    """What `fit` would choose, whether it fits, and its time and cost. The model is not trained.
+    """Predict what `fit` would choose, whether the model fits in memory, and its time and cost.
 
     Args:
-        hardware: A machine's name, such as "kaggle-t4x2" or "4xV100", whose time is estimated.
-            None is this machine, where a few steps are timed. A list gives a tuple of plans,
-            which prints as one table.
-        rows: Of an epoch. Unset, it is one batch.
-        input_shape: Of one row, where the model does not declare it. For several inputs, one
-            shape for all that leave a size open, or a list or dict of shapes.
-        price_per_hour: Of the whole machine, in any currency; or a dict by the machines' names.
-        compiler: Whether to ask XLA's CUDA compiler for a GPU's memory. Unset, it is asked where
-            it is installed and will be quick.
+        model: The model to plan for. It is not trained.
+        hardware: A machine's name, such as "kaggle-t4x2" or "4xV100", whose time is estimated. None
+            is the local machine, where a few steps are timed. A list gives a tuple of plans, which
+            prints as one table.
+        batch_size: The global batch size.
+        rows: The number of rows in an epoch. Unset, an epoch is one batch.
+        epochs: The number of epochs.
+        input_shape: The shape of one row, where the model does not declare it. For several inputs,
+            one shape for all that leave a size open, or a list or dict of shapes.
+        price_per_hour: The price of the whole machine, in any currency; or a dict of prices by
+            machine name.
+        compiler: Whether to ask XLA's CUDA compiler how much GPU memory the step needs. Unset, it
+            is asked if it is installed and will be quick.
 
     Returns:
         A `Plan`, with `bytes_per_device`, `fits`, and `seconds` and `cost` as (low, high).
@@ -410,7 +430,7 @@ def plan(
 
 
 def lazy() -> AbstractContextManager[None]:
-    """A context in which a model is built with no memory for its weights.
+    """Return a context manager in which a model is built without allocating its weights.
 
     `fit`, `evaluate` and `predict` then create on each device only its part, with the values that
     an ordinary build would have given, unless initializers share a source of random numbers. Any
@@ -423,9 +443,14 @@ def lazy() -> AbstractContextManager[None]:
 
 
 def load_weights(model: keras.Model, path: Any) -> None:
-    """`model.load_weights`, with one weight in memory at a time. A failure changes no weight.
+    """Load weights as `model.load_weights` does, but with one weight in memory at a time.
 
-    A lazy model stays lazy: each device reads its own part later, from a copy in TMPDIR.
+    A failure changes no weight. A model built under `lazy` stays unallocated: each device reads its
+    own part later, from a copy in TMPDIR.
+
+    Args:
+        model: A built model.
+        path: A local file of Keras weights.
     """
     _load_backend()
     from tfdist.model.loading import load_weights

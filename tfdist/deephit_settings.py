@@ -1,4 +1,4 @@
-"""The choices that shape a DeepHit fit. Their defaults were chosen on validation rows.
+"""The hyperparameters of a DeepHit fit. Their defaults were chosen on validation rows.
 
 This loads no framework, so that the command line can read the defaults before `tfdist.setup`.
 """

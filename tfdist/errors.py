@@ -13,13 +13,20 @@ from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
 
-# Begins a fix that ends with a call of `tfdist.setup`.
+# The start of every suggested fix that ends with a call of `tfdist.setup`.
 RESTART = "Restart the process or kernel, and before importing keras or tensorflow, call"
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The result of a check. `code` is stable, and docs/troubleshooting.md lists each."""
+    """A problem or a note that a check reports.
+
+    Attributes:
+        code: A stable identifier. docs/troubleshooting.md lists them all.
+        severity: "error", "warning" or "info". An error stops `fit`.
+        message: What was found.
+        fix: What to do about it.
+    """
 
     code: str
     severity: Severity
@@ -43,23 +50,27 @@ class HardwareError(TfdistError, RuntimeError):
 
 
 class CheckError(HardwareError):
-    """Checks have failed. Its arguments are their findings."""
+    """One or more checks failed. `args` holds their findings."""
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.args))
 
 
 class OutOfMemory(HardwareError):
-    """A step does not fit. A step raises it bare, and its supervisor retries or explains."""
+    """A step does not fit in device memory.
+
+    The step raises it with no message, and the supervisor then retries or explains.
+    """
 
     def __init__(self, *message: str, unharmed: bool = False, worth_trying: bool = False) -> None:
         super().__init__(*message)
-        # Whether the state is as before the step, and whether it may yet fit, not having run.
+        # unharmed: the state is as it was before the step. worth_trying: the step has not run, so
+        # it may still fit.
         self.unharmed, self.worth_trying = unharmed, worth_trying
 
 
 class XlaRefused(HardwareError):
-    """XLA cannot compile a step, and the state is as before it. The message is XLA's own."""
+    """XLA cannot compile a step. No state has changed, and the message is XLA's own."""
 
 
 class JobError(TfdistError, RuntimeError):
@@ -90,7 +101,7 @@ class RunsFailed(TfdistError):
 
 
 class TfdistWarning(UserWarning):
-    """The run goes on, but something differs from what the user may expect."""
+    """The class of every tfdist warning: the run goes on, but perhaps not as expected."""
 
 
 def warn(message: str | Finding) -> None:
@@ -103,7 +114,7 @@ def warn(message: str | Finding) -> None:
 
 
 def act_on(findings: Iterable[Finding]) -> None:
-    """Give the warnings, and raise the errors."""
+    """Issue each warning among `findings`, then raise CheckError if any is an error."""
     findings = list(findings)
     for finding in findings:
         if finding.severity == "warning":
@@ -113,7 +124,10 @@ def act_on(findings: Iterable[Finding]) -> None:
 
 
 def findings_of(raised: TfdistError | TfdistWarning) -> tuple[Finding, ...]:
-    """Any error or warning of ours, as findings. A plain message's first sentence is its cause."""
+    """Convert a tfdist error or warning to findings.
+
+    A plain message is split after its first sentence, into the cause and the fix.
+    """
     if isinstance(raised.args[0], Finding):
         return raised.args
     cause, stop, fix = str(raised).partition(". ")
@@ -132,7 +146,7 @@ def too_late_for_cpu_devices(framework: str, count: int) -> HardwareError:
 
 
 def did_you_mean(name: object, choices: Iterable[object]) -> str:
-    """A sentence that suggests the nearest choice, with a leading space; "" if none is near."""
+    """Return ' Did you mean "..."?' for the nearest choice, or "" if none is near."""
     by_folded_name = {str(choice).casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(str(name).casefold(), by_folded_name, n=1, cutoff=0.5)
     return f' Did you mean "{by_folded_name[nearest[0]]}"?' if nearest else ""

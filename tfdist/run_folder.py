@@ -16,12 +16,12 @@ FORMAT_VERSION = 3
 
 MODEL, METRICS, CONFIG, MANIFEST = FILES = "model.keras", "metrics.json", "config.yaml", "run.json"
 REPORT = "report.html"
-# A file of that name which begins otherwise is the user's.
+# A report.html that does not begin like this is the user's own, and is never overwritten.
 REPORT_BEGINS = '<!doctype html><html lang="en"><head><meta name="generator" content="tfdist">'
 
 
 def check_destination(folder: Path, option: str = "--out") -> None:
-    """Refuse now what would otherwise fail, or do harm, after training."""
+    """Raise InputError if saving a run in `folder` would fail or overwrite the user's files."""
     check_writable(folder, option)
     is_run = (folder / MANIFEST).is_file() and _load_manifest(folder) is not None
     for path in (folder / name for name in FILES):
@@ -48,7 +48,7 @@ def check_writable(folder: Path, option: str = "--out") -> None:
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A place to write files, which move into `folder` only once all of them are complete."""
+    """Yield a temporary folder, whose files move into `folder` once all of them are complete."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".tfdist-") as staging:
         yield Path(staging)
@@ -59,7 +59,10 @@ def staged(folder: Path) -> Iterator[Path]:
 def write(
     folder: Path, task: str, model: Any, manifest: Mapping[str, Any], texts: Mapping[str, str]
 ) -> None:
-    """`texts` are the other files, by name. Those of an earlier run that they lack are removed."""
+    """Write the model, the manifest and `texts` (contents by file name) to a run folder.
+
+    Files of an earlier run that are not among `texts` are removed.
+    """
     header = {"format_version": FORMAT_VERSION, "task": task}
     texts = {**texts, MANIFEST: json.dumps({**header, **manifest}, indent=2) + "\n"}
     ours = [METRICS, CONFIG, REPORT]
@@ -95,6 +98,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def damaged(path: Path) -> InputError:
+    """Return the error for a file of a run folder that cannot be read."""
     return InputError(
         f"{path} is damaged or from another run. Restore it, or run tfdist fit again."
     )

@@ -10,7 +10,7 @@ from tfdist.errors import Diverged
 
 
 def stopping_callbacks(patience: int | None, score: str = "loss") -> list[keras.callbacks.Callback]:
-    """Stop at a NaN, or after `patience` epochs with no better validation score."""
+    """Return callbacks that stop at a NaN, or after `patience` epochs with no better `score`."""
     callbacks = [keras.callbacks.TerminateOnNaN()]
     if patience is not None:
         mode = "min" if score == "loss" else "max"

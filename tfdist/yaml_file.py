@@ -31,7 +31,10 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: Path, kind: str, example: str) -> dict[Any, Any]:
-    """Messages call it a `kind` of file, and point to `example`."""
+    """Return the mapping in a YAML file, or raise InputError.
+
+    Error messages call it a `kind` file, and refer the user to `example`.
+    """
     if not path.is_file():
         raise InputError(f"There is no {kind} file {path}. Start from {example}.")
     if path.stat().st_size > MAX_BYTES:
