@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tfdist.survival._estimator import DeepHitEstimator as DeepHitEstimator
     from tfdist.survival._study import Study as Study
 
-# Without the estimator and its study, so that `import *` too works with no pandas.
+# Leaves out DeepHitEstimator and Study, so that `import *` works without pandas.
 __all__ = [
     "Calibration",
     "CalibrationCurve",

@@ -1,4 +1,4 @@
-"""Intervals for any score, by drawing its rows again."""
+"""Bootstrap confidence intervals for any score."""
 
 from __future__ import annotations
 
@@ -22,13 +22,19 @@ def bootstrap_interval(
     seed: int = 0,
     groups: ArrayLike | None = None,
 ) -> np.ndarray:
-    """The (low, high) percentiles of `score(*columns)`, over rows drawn with replacement.
+    """Return a percentile bootstrap interval, (low, high), for `score(*columns)`.
 
-    Rows with the same value in `groups`, such as those of one subject, are drawn together. The
-    interval is widened, if need be, to hold the score of the rows themselves.
+    The interval is widened, if need be, to include the score of the original rows. A resample that
+    cannot be scored, such as one with no event, is skipped. If a tenth or more are skipped, the
+    interval is NaN.
 
-    A draw that cannot be scored, such as one with no event, is passed over. If that is so for a
-    tenth of them, the interval is NaN.
+    Args:
+        score: A function of the columns that returns a number or an array.
+        *columns: Arrays or `Curves` with the same rows, which are drawn with replacement.
+        resamples: The number of resamples.
+        confidence: The confidence level, between 0 and 1.
+        seed: Fixes the resamples.
+        groups: A label for each row, such as its subject. Rows with one label are drawn together.
     """
     if resamples < 2 or not 0 < confidence < 1:
         raise InputError(
@@ -50,7 +56,7 @@ def bootstrap_interval(
 
 
 def _drawer(rows: int, groups: ArrayLike | None) -> Callable[[np.random.Generator], np.ndarray]:
-    """A function that draws as many groups as there are, and returns their rows."""
+    """Return a function that resamples the groups with replacement, and returns their rows."""
     labels = np.arange(rows) if groups is None else np.asarray(groups)
     if labels.shape != (rows,):
         raise InputError(f"groups has shape {labels.shape}. Pass a value for each of {rows} rows.")

@@ -27,10 +27,22 @@ def brier_score(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> np.ndarray:
-    """The weighted squared error `at` each of these times, by default `times`.
+    """Return the Brier score at each time: the squared error, weighted for censoring.
 
-    The weights come from a Kaplan-Meier curve of the censoring in these same rows. To score one
-    `cause`, pass 1 minus its cumulative incidence as `survival`.
+    The censoring weights come from a Kaplan-Meier curve of these same rows. Lower is better.
+
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        survival: The predicted probabilities of no event, as (rows, times); or a function from a
+            time to each row's probability. A value holds until the next time.
+        times: The increasing times at which `survival` is given.
+        at: The increasing times at which to score. By default, `times`.
+        cause: One cause to score. `survival` must then be 1 minus its cumulative incidence.
+        convention: The library to match. With "scikit-survival", an event comes before a censoring
+            at the same time, and the sum is divided by the rows and not by the censoring weights.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
     require_choice("convention", convention, Convention)
     outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
@@ -59,9 +71,21 @@ def integrated_brier_score(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> float:
-    """`brier_score` averaged over time: by Simpson's rule for pycox, else by the trapezoid's.
+    """Return `brier_score` averaged over time. Lower is better.
 
-    It is taken `at` these times: by default 100, evenly from the least to the greatest duration.
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        survival: The predicted probabilities of no event, as (rows, times); or a function from a
+            time to each row's probability. A value holds until the next time.
+        times: The increasing times at which `survival` is given.
+        at: The times to integrate over. By default 100, evenly spaced from the least to the
+            greatest duration.
+        cause: One cause to score. `survival` must then be 1 minus its cumulative incidence.
+        convention: As in `brier_score`. "pycox" integrates by Simpson's rule, and "scikit-survival"
+            by the trapezoidal rule.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
     with needing_extra():
         from scipy import integrate

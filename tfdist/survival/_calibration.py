@@ -1,4 +1,4 @@
-"""Whether predicted probabilities are those that are observed."""
+"""Calibration: how well predicted probabilities match observed ones."""
 
 from __future__ import annotations
 
@@ -18,7 +18,14 @@ MAX_GROUPS, ROWS_A_GROUP = 10, 30
 
 @dataclass(frozen=True)
 class Calibration:
-    """For each group of rows, the probability of the event by `time`, and its count or weight."""
+    """Predicted and observed probabilities of an event, for groups of rows with like predictions.
+
+    Attributes:
+        time: The time by which the event is counted.
+        predicted: Each group's mean predicted probability.
+        observed: Each group's Kaplan-Meier or Aalen-Johansen estimate.
+        rows: Each group's number of rows, or their total weight.
+    """
 
     time: float
     predicted: np.ndarray
@@ -27,7 +34,7 @@ class Calibration:
 
     @property
     def error(self) -> float:
-        """The mean distance between a row's group's two probabilities."""
+        """The mean absolute difference of `predicted` and `observed`, weighted by `rows`."""
         return float(np.average(np.abs(self.predicted - self.observed), weights=self.rows))
 
 
@@ -42,10 +49,19 @@ def calibration(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> Calibration:
-    """Compare `incidence`, each row's predicted P(event by `time`), with what was observed.
+    """Compare predicted with observed probabilities of an event, in quantiles of the prediction.
 
-    Rows are grouped by quantiles of the prediction: by default in ten, or in fewer to give each
-    30 rows. A group is observed by Kaplan-Meier, or for one `cause` by Aalen-Johansen.
+    A group's observed probability is estimated by Kaplan-Meier, or for one cause by Aalen-Johansen.
+
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        incidence: Each row's predicted probability of the event by `time`.
+        time: The time by which the event is counted, within the rows' follow-up.
+        cause: The cause that `incidence` predicts. By default, any event.
+        groups: The number of groups. By default ten, or fewer to give each 30 rows.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
     outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
     predicted, duration = probabilities("incidence", incidence, len(outcomes)), outcomes.durations
@@ -69,12 +85,24 @@ def calibration_interval(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> np.ndarray:
-    """A 95% interval, (low, high), for the `error` of `calibration` with its default groups.
+    """Return a 95% interval, (low, high), for the `error` of `calibration` with default groups.
 
-    Noise in the observed probabilities adds to a mean of distances, and resampling adds it again,
-    so the resampled errors lie too high. This resamples the noise instead. The true error is at
-    least the estimate less the noise's mean size, and at most the estimate plus its signed mean.
-    Rows with the same value in `subjects` are drawn together.
+    Noise in the observed probabilities inflates a mean absolute difference, and resampling adds
+    that noise again, so bootstrapped errors are too high. This bootstraps the noise instead. The
+    true error is at least the estimate minus the noise's mean size, and at most the estimate plus
+    its signed mean.
+
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        incidence: Each row's predicted probability of the event by `time`.
+        time: The time by which the event is counted, within the rows' follow-up.
+        cause: The cause that `incidence` predicts. By default, any event.
+        subjects: A label for each row. Rows with the same label are resampled together.
+        resamples: The number of bootstrap resamples.
+        seed: Fixes the resamples.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
     outcomes = Outcomes.checked(durations, events, entry, weights)
     whole = calibration(incidence=incidence, time=time, cause=cause, **outcomes.arguments)

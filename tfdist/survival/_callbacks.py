@@ -1,4 +1,4 @@
-"""A score that the loss does not show, for callbacks to monitor."""
+"""A Keras callback that logs the validation concordance, for other callbacks to monitor."""
 
 from __future__ import annotations
 
@@ -18,10 +18,19 @@ _MOST_TIMES = 1000
 
 
 class ValidationConcordance(keras.callbacks.Callback):
-    """Logs `val_concordance` each epoch: Antolini's, averaged over the causes.
+    """A callback that logs `val_concordance` each epoch: Antolini's, averaged over the causes.
 
     It is exact for up to 1,000 distinct durations; beyond that, neighbouring events share a time.
     List it before the callback that reads it: `EarlyStopping("val_concordance", mode="max")`.
+
+    Args:
+        x: The model's inputs for the validation rows, as arrays.
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        grid: The time grid that the model is trained with.
+        batch_size: How many rows to predict at once.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
 
     def __init__(
@@ -47,11 +56,14 @@ class ValidationConcordance(keras.callbacks.Callback):
         ]
 
     def outputs(self) -> np.ndarray:
-        # A plain call: it runs on each rank alone, and leaves the state of the run in peace.
+        """Return the model's outputs for the validation rows."""
+        # Call the model directly: that runs on each rank alone, and leaves the run's state
+        # untouched.
         batches = (self.model(batch, training=False) for batch in self._batches)
         return np.concatenate([np.asarray(batch) for batch in batches])
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        """Add `val_concordance` to `logs`. It is NaN if any output is not finite."""
         outputs = self.outputs()
         logs["val_concordance"] = (
             mean_concordance(self._outcomes, self._grid.curves(outputs), _MOST_TIMES)

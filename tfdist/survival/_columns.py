@@ -1,4 +1,4 @@
-"""From the estimator's arguments to the roles of a frame's columns, and to its subjects."""
+"""Translating the estimator's arguments into column roles, and reading a frame by them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def roles_from(duration: str | None, event: str, **given: Any) -> Roles:
 
 
 def read_aloud(frame: pd.DataFrame, roles: Roles, verbose: Any) -> Cohort:
-    """Read the subjects, and print how they were understood."""
+    """Read the cohort from a frame and, if `verbose`, print how it was interpreted."""
     cohort = read_cohort(from_frame(frame), roles)
     if verbose and tfdist.is_chief():
         print(f"Data: {cohort.reading}")
@@ -30,7 +30,7 @@ def read_aloud(frame: pd.DataFrame, roles: Roles, verbose: Any) -> Cohort:
 
 
 def require_nested(frame: pd.DataFrame, subjects: str, group: str) -> None:
-    """Refuse a subject with rows in two groups, who would be both trained on and held out."""
+    """Raise InputError if a subject has rows in two groups, and so could not be held out whole."""
     table = from_frame(frame)
     ids, groups = (
         read_ids(table, table.find(name, "Check its name.")) for name in (subjects, group)
@@ -53,7 +53,7 @@ def _causes(causes: Any) -> list[Any]:
 
 
 def _missing_codes(na: Any) -> list[str]:
-    """As the command line writes them."""
+    """Return the codes for missing values in the command line's form: "code" or "column=code"."""
     if not isinstance(na, Mapping):
         return list(map(label, listed(na)))
     return [f"{name}={label(code)}" for name, codes in na.items() for code in listed(codes) or [""]]

@@ -34,10 +34,22 @@ def concordance_td(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> float:
-    """Antolini's time-dependent concordance, with ties scored as by pycox's method of that name.
+    """Return Antolini's time-dependent concordance: 0.5 is chance, and 1 is perfect.
 
     To score one cause as the DeepHit paper does, pass `events == cause` and 1 minus that cause's
-    cumulative incidence. For the exact score of a function of time, pass the distinct durations.
+    cumulative incidence. For the exact score of a function of time, pass the distinct durations as
+    `times`.
+
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        survival: The predicted probabilities of no event, as (rows, times); or a function from a
+            time to each row's probability. A value holds until the next time.
+        times: The increasing times at which `survival` is given.
+        convention: How to score ties, as in pycox's method of the same name. "antolini" scores
+            equal predictions 0, and skips pairs of events at the same time.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
     require_choice("convention", convention, Convention)
     outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
@@ -47,7 +59,7 @@ def concordance_td(
     order, duration, event, weight = _in_order_of_time(outcomes)
     had_event = event > 0
     column_of_row = curves.column_at(duration)
-    # Pairs in which the second row's value is above the event's, equal to it, and all of them.
+    # Each holds three counts of pairs: the other row's value is above the event's, equal, any.
     unequal, tied, both_events = np.zeros((3, 3))
     # Events that read the same column are scored together.
     for column in np.unique(column_of_row[had_event]):
@@ -81,11 +93,18 @@ def harrell_concordance(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> float:
-    """Harrell's concordance, as in lifelines. A higher risk means an earlier event.
+    """Return Harrell's concordance, as lifelines defines it: 0.5 is chance, and 1 is perfect.
 
-    Equal risks score a half. Of rows tied in time, only an event and a censored row are a pair.
-    For one `cause` it is Wolbers's: a row with another cause never has this one, so it should rank
-    below every row that does.
+    Equal risks score a half. Of rows tied in time, only an event and a censored row form a pair.
+
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        risk: A number for each row. A higher risk means an earlier event.
+        cause: One cause to score, by Wolbers's definition: a row with another cause never has this
+            one, so it should rank below every row that does. By default, any event.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
     outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
     safety = -one_number_a_row("risk", risk, len(outcomes))
@@ -106,10 +125,19 @@ def uno_concordance(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> float:
-    """Uno's concordance, as in scikit-survival: Harrell's pairs, weighted for censoring.
+    """Return Uno's concordance, as in scikit-survival: Harrell's pairs, weighted for censoring.
 
-    Only events before `tau` count, by default all. The weights come from a Kaplan-Meier curve of
-    the censoring in these same rows. For one `cause` it is Wolbers's, as in hazardous.
+    The censoring weights come from a Kaplan-Meier curve of these same rows.
+
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        risk: A number for each row. A higher risk means an earlier event.
+        tau: Only events before this time count. By default, all do.
+        cause: One cause to score, by Wolbers's definition, as in the hazardous package. By default,
+            any event.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
     outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
     safety = -one_number_a_row("risk", risk, len(outcomes))
@@ -134,8 +162,8 @@ def uno_concordance(
 def _in_order_of_time(outcomes: Outcomes) -> tuple[np.ndarray, ...]:
     """Return each row's number, duration, event and weight, sorted by duration.
 
-    A row that enters late is no rival of earlier events. So it appears a second time, censored at
-    its entry and with a negative weight, which cancels exactly those pairs.
+    A row that enters late must not be paired with earlier events. So it appears a second time,
+    censored at its entry and with a negative weight, which cancels exactly those pairs.
     """
     late = np.flatnonzero(outcomes.entry)
     columns = (
@@ -149,7 +177,7 @@ def _in_order_of_time(outcomes: Outcomes) -> tuple[np.ndarray, ...]:
 
 
 def _share(concordant: float, pairs: float, weights: np.ndarray, no_pair: str) -> float:
-    if pairs < 1e-6 * np.abs(weights).min() ** 2:  # what is left of pairs that have cancelled
+    if pairs < 1e-6 * np.abs(weights).min() ** 2:  # only rounding error from cancelled pairs
         raise InputError(no_pair)
     return float(concordant / pairs)
 
@@ -184,9 +212,10 @@ def _count_against(
 def _count_unequal_times(
     time_rank: np.ndarray, value_rank: np.ndarray, early: np.ndarray, late: np.ndarray
 ) -> np.ndarray:
-    """A pair weighs its earlier row's `early` times its later row's `late`.
+    """Count the pairs with unequal times whose later row's value is above, equal, and any.
 
-    Each pair is met once: at the highest bit in which its two time ranks differ.
+    A pair's weight is its earlier row's `early` times its later row's `late`. Each pair is counted
+    once, at the highest bit in which its two time ranks differ.
     """
     counts = np.zeros(3)
     for bit in range(int(time_rank.max()).bit_length()):
@@ -198,9 +227,9 @@ def _count_unequal_times(
 def _count_in_groups(
     group: np.ndarray, value_rank: np.ndarray, first: np.ndarray, second: np.ndarray
 ) -> np.ndarray:
-    """Of the (first, second) pairs within a group: those with second above, equal, and all.
+    """Count the (first, second) pairs within groups whose second value is above, equal, and any.
 
-    `first` and `second` weigh each row in that place of a pair.
+    `first` and `second` hold each row's weight in that position of a pair.
     """
     span, is_first = len(value_rank), first > 0
     floor = group.astype(np.int64) * span

@@ -18,14 +18,17 @@ from tfdist.survival._training import MAX_LINEAR_INPUTS, MAX_LINEAR_ROWS
 from tfdist.tables.cohort import Cohort
 from tfdist.tables.encoding import encode
 
-# Enough to settle the columns of a category, which add up to 1.
+# A small ridge penalty, because a category's one-hot columns are collinear.
 PENALTY = 0.01
 
 
 def cox_curves(fitted: Fitted, training: Cohort, new: pd.DataFrame) -> Curves | None:
-    """One model a cause, on DeepHit's own inputs and bins. None, with a warning, if that fails."""
+    """Return curves for `new` from one Cox model per cause, on DeepHit's inputs and bins.
+
+    Warn and return None if there are too many inputs, or a model does not converge.
+    """
     training = training[np.random.default_rng(0).permutation(len(training))[:MAX_LINEAR_ROWS]]
-    with warnings.catch_warnings(action="ignore"):  # DeepHit's own encoding has given them
+    with warnings.catch_warnings(action="ignore"):  # DeepHit's encoding has already warned
         x, new_x = (encode(fitted.features, rows) for rows in (training.features, new))
     if x.shape[1] > MAX_LINEAR_INPUTS:
         warn(f"The table has over {MAX_LINEAR_INPUTS} inputs, so there is no Cox baseline.")

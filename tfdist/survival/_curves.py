@@ -12,10 +12,14 @@ from tfdist.errors import InputError
 
 @dataclass(frozen=True)
 class Curves:
-    """`cumulative[k, c, i]` is row i's probability of cause c + 1 by `edges[k]`.
+    """Predicted cumulative incidence curves, for many rows and one or more causes.
 
-    Curves are linear between edges, and level before the first and after the last. A second edge
-    at 0 holds the events at time 0.
+    Curves are linear between edges, and level before the first and after the last. `curves[rows]`
+    selects rows by a slice or an array, and `len(curves)` counts them.
+
+    Attributes:
+        edges: The edges of the time bins. A second edge at 0 holds the events at time 0.
+        cumulative: `cumulative[k, c, i]` is row i's probability of cause c + 1 by `edges[k]`.
     """
 
     edges: np.ndarray
@@ -29,10 +33,11 @@ class Curves:
 
     @property
     def num_causes(self) -> int:
+        """The number of competing causes."""
         return self.cumulative.shape[1]
 
     def incidence(self, times: ArrayLike) -> np.ndarray:
-        """P(this cause by this time), as (rows, causes, times)."""
+        """Return the probability of each cause by each time, as (rows, causes, times)."""
         at = np.maximum(as_times(times), self.edges[0])
         later = np.searchsorted(self.edges, at, side="right")
         before, after = later - 1, np.minimum(later, len(self.edges) - 1)
@@ -42,16 +47,16 @@ class Curves:
         return (start + share[:, None, None] * (self.cumulative[after] - start)).T
 
     def survival(self, times: ArrayLike) -> np.ndarray:
-        """P(no event of any cause by this time), as (rows, times)."""
+        """Return the probability of no event of any cause by each time, as (rows, times)."""
         return np.maximum(1 - self.incidence(times).sum(axis=1), 0)
 
     def of_cause(self, cause: int | None) -> Curves:
-        """The curves of one cause, counted from 1, or of any cause."""
+        """Return the curves of one cause, counted from 1, or with None of all causes together."""
         own = self.cumulative.sum(axis=1) if cause is None else self.cumulative[:, cause - 1]
         return Curves(self.edges, own[:, None])
 
     def median(self) -> np.ndarray:
-        """When each row's survival reaches a half; infinity if it never does."""
+        """Return each row's median survival time; infinity if survival never falls to a half."""
         lost = self.cumulative.sum(axis=1)
         reached = np.flatnonzero(lost[-1] >= 0.5)
         after = np.argmax(lost[:, reached] >= 0.5, axis=0)
@@ -62,7 +67,10 @@ class Curves:
         return medians
 
     def risk(self) -> np.ndarray:
-        """Each row's incidence of any cause, averaged over time: the share of it that is lost."""
+        """Return each row's incidence of any cause, averaged over time.
+
+        This is the share of the follow-up time that the row is expected to lose.
+        """
         lost = self.cumulative.sum(axis=1)
         if not self.edges[-1]:
             return lost[-1]
@@ -71,7 +79,7 @@ class Curves:
         )
 
     def steps(self, per_bin: int = 10) -> np.ndarray:
-        """Times that cut each bin into equal steps, as pycox does to score a curve."""
+        """Return times that cut each bin into `per_bin` equal steps, as pycox does for scoring."""
         edges = np.unique(self.edges)
         return np.union1d(np.linspace(edges[:-1], edges[1:], per_bin, endpoint=False), edges)
 
@@ -86,7 +94,7 @@ def as_time(time: ArrayLike) -> float:
 def as_times(times: ArrayLike) -> np.ndarray:
     try:
         at = np.atleast_1d(getattr(times, "to_timedelta64", lambda: times)())
-        # As durations are read.
+        # Time differences become days, as durations do.
         at = at / np.timedelta64(1, "D") if at.dtype.kind == "m" else at.astype(np.float64)
         if at.ndim == 1 and (at >= 0).all() and np.asarray(times).dtype.kind != "M":
             return at

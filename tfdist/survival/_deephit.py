@@ -17,13 +17,22 @@ Tensor = Any
 
 @keras.saving.register_keras_serializable(package="tfdist")
 class DeepHit(keras.Model):
-    """A shared network, one head a cause, and one softmax over cause and time bin.
+    """The DeepHit network: shared layers, a head per cause, and one softmax over cause and bin.
 
-    Takes (rows, features) and returns float32 log-probabilities, (rows, causes, bins + 1). The
-    last column, summed over causes, is the probability of no event within the grid.
+    Takes (rows, features) and returns float32 log-probabilities, (rows, causes, bins + 1). The last
+    column, summed over causes, is the probability of no event within the grid.
 
-    A head does not give each bin a free logit. It weighs `time_basis` smooth curves over the
-    bins, so that a fine grid costs no more data than a coarse one.
+    A head does not give each bin a free logit. It weighs `time_basis` smooth curves over the bins,
+    so that a fine grid needs no more data than a coarse one.
+
+    Args:
+        num_causes: The number of competing causes; 1 for a single kind of event.
+        num_bins: The number of time bins, as in `TimeGrid.num_bins`.
+        shared_units: The widths of the layers that all causes share.
+        head_units: The widths of each cause's own layers.
+        dropout: The dropout rate after each hidden layer.
+        time_basis: The number of smooth curves over time that a head combines.
+        **kwargs: Passed to `keras.Model`.
     """
 
     def __init__(
@@ -72,6 +81,7 @@ class DeepHit(keras.Model):
         return layers
 
     def build(self, input_shape: Sequence[int | None]) -> None:
+        """Create the weights, for inputs of shape (rows, features)."""
         features = input_width(input_shape)
         self.input_spec = keras.InputSpec(shape=(None, features))
         shared_width = _build_chain(self.shared, features)
@@ -79,9 +89,11 @@ class DeepHit(keras.Model):
             effect.build((None, _build_chain(head, shared_width) + features))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        """Return log-probabilities of shape (rows, causes, bins + 1)."""
         inputs = ops.cast(inputs, self.compute_dtype)
         shared = _call_chain(self.shared, inputs, training)
-        # The inputs also skip to the end: a linear path, about all that a small table supports.
+        # The inputs also skip to the last layer: a small table supports little beyond a linear
+        # path.
         effects = [
             effect(ops.concatenate([_call_chain(head, shared, training), inputs], axis=1))
             for head, effect in zip(self.heads, self.effects, strict=True)
@@ -92,7 +104,11 @@ class DeepHit(keras.Model):
         return logits - ops.logsumexp(logits, axis=(1, 2), keepdims=True)
 
     def adapt(self, targets: ArrayLike) -> None:
-        """Before training, start at the Aalen-Johansen curve of these [bin, event] rows."""
+        """Set the baseline to the Aalen-Johansen curve of `targets`. Call it before training.
+
+        Args:
+            targets: The training rows' [bin, event] pairs, from `TimeGrid.targets`.
+        """
         rows = np.asarray(targets, np.float64)
         if rows.ndim != 2 or rows.shape[1] != 2 or not np.isfinite(rows).all():
             raise InputError(f"adapt needs finite [bin, event] rows; got shape {rows.shape}.")
@@ -103,13 +119,14 @@ class DeepHit(keras.Model):
         own_bin = np.clip(np.ceil(position), 0, self.num_bins).astype(int)
         np.add.at(counts, (event.astype(int), own_bin), 1)
         at_risk = np.cumsum(counts.sum(axis=0)[::-1])[::-1]
-        # A made-up half event a bin keeps the logit of an empty bin finite.
+        # A pseudo-count of half an event per bin keeps the logit of an empty bin finite.
         hazard = (counts[1:, :-1] + 0.5 / self.num_causes) / (at_risk[:-1] + 1)
         surviving = np.cumprod(np.append(1, 1 - hazard.sum(axis=0)))
         tail = np.full((self.num_causes, 1), 1 / self.num_causes)
         self.baseline.assign(np.log(np.hstack([hazard, tail]) * surviving))
 
     def get_config(self) -> dict[str, Any]:
+        """Return the constructor's arguments, for Keras to save."""
         return {
             **super().get_config(),
             "num_causes": self.num_causes,
@@ -146,7 +163,7 @@ def cosines(count: int, columns: int) -> np.ndarray:
 
 
 def _smooth_curves(count: int, num_bins: int) -> np.ndarray:
-    """(count, bins + 1) cosines. Faster ones are smaller, so they are learnt later."""
+    """Return (count, bins + 1) cosines. Faster ones are smaller, so they are learnt later."""
     return cosines(count, num_bins + 1) / np.maximum(np.arange(count), 1)[:, None]
 
 

@@ -1,4 +1,4 @@
-"""DeepHit on a pandas frame, in the habits of lifelines and scikit-learn."""
+"""The DeepHit estimator for pandas frames, with the conventions of lifelines and scikit-learn."""
 
 from __future__ import annotations
 
@@ -42,13 +42,35 @@ _COLUMN_ARGUMENTS += ["categorical", "drop", "date_order"]
 
 
 class DeepHitEstimator(Settings):
-    """Predicts when an event happens, and from which cause, from a frame with a row a subject.
+    """A survival model for pandas frames: it predicts when an event happens, and its cause.
 
-    The keywords are those of `Settings`; the defaults need no tuning.
+    Each row is a subject. Every setting is an optional keyword, whose default is meant for any
+    table. Methods that score a frame need the same columns of outcomes, entries and weights as the
+    training frame; those that predict need only the features.
+
+    Attributes:
+        members: The number of networks to average. Default 5.
+        max_bins: The most time bins. Default 48.
+        shared_units: The widths of the shared layers. Default `(64,)`.
+        head_units: The widths of each cause's layers. Default `(32,)`.
+        dropout: The dropout rate after each hidden layer. Default 0.3.
+        time_basis: The number of smooth curves over time that a head combines. Default 16.
+        alpha: The weight of the likelihood against the ranking loss, from 0 to 1. Default 0.5.
+        sigma: The scale of the ranking loss. Default 0.3.
+        learning_rate: AdamW's learning rate. Default 0.005.
+        weight_decay: AdamW's weight decay. Default 0.3.
+        epochs: The most epochs. Default 100.
+        batch_size: The global batch size. Default 128.
+        patience: Stop after this many epochs with no better validation score, and keep the best
+            weights. None trains every epoch. Default 10.
+        monitor: The validation score to stop by: "loss", the default, or "concordance".
+        seed: The same seed gives the same model on the same devices. Default 0.
+        strategy: As in `tfdist.fit`. Prediction runs on one device. Default "auto".
+        plan_: The `tfdist.Plan` that training ran with. None before `fit` and after `load`.
     """
 
     _state: Fitted | None = None
-    plan_: tfdist.Plan | None = None  # what `fit` ran on
+    plan_: tfdist.Plan | None = None
 
     def fit(
         self,
@@ -72,7 +94,7 @@ class DeepHitEstimator(Settings):
         sample_weight: ArrayLike | None = None,
         **fit_arguments: Any,
     ) -> Self:
-        """Learn the encoding, the time grid and the model. Every other column is a feature.
+        """Learn the feature encoding, the time grid and the model, and return this estimator.
 
         Args:
             frame: A row for each subject.
@@ -163,49 +185,68 @@ class DeepHitEstimator(Settings):
 
     @property
     def model_(self) -> keras.Model:
+        """The trained Keras model, a `DeepHitEnsemble`."""
         return self._fitted.model
 
     @property
     def grid_(self) -> TimeGrid:
+        """The time bins that the model was trained with."""
         return self._fitted.grid
 
     @property
     def causes_(self) -> list[Cause]:
+        """The causes' names or numbers, in the order of the model's outputs."""
         return list(self._fitted.coding.causes)
 
     @property
     def history_(self) -> dict[str, list[float]]:
+        """The training logs: for each name, such as "val_loss", one value per epoch."""
         return self._fitted.history
 
     def predict_survival_function(
         self, frame: pd.DataFrame, times: ArrayLike | None = None
     ) -> pd.DataFrame:
-        """P(no event by each time). As in lifelines, a row is a time and a column a subject."""
+        """Return each subject's probability of no event by each time.
+
+        As in lifelines, the result has a row for each time and a column for each subject. `times`
+        is by default the edges of the time bins.
+        """
         at = self._times(times)
         return _by_time(self._curves(frame).survival(at), at, frame)
 
     def predict_cumulative_incidence(
         self, frame: pd.DataFrame, times: ArrayLike | None = None, cause: Cause | None = None
     ) -> pd.DataFrame:
-        """P(`cause` by each time), laid out likewise. With one cause, it need not be named."""
+        """Return each subject's probability of `cause` by each time.
+
+        The result has a row for each time and a column for each subject. `times` is by default the
+        edges of the time bins. `cause` is one of `causes_`, and may be left out if there is only
+        one.
+        """
         at, number = self._times(times), self._fitted.cause_number(cause)
         return _by_time(self._curves(frame).of_cause(number).incidence(at)[:, 0], at, frame)
 
     def predict_median(self, frame: pd.DataFrame) -> pd.Series:
-        """When survival reaches a half; infinity if that is beyond the training rows' follow-up."""
+        """Return each subject's median survival time; infinity if it is beyond the follow-up."""
         return pd.Series(self._curves(frame).median(), frame.index, name="median_time")
 
     def predict_risk(self, frame: pd.DataFrame, cause: Cause | None = None) -> pd.Series:
-        """The share of the follow-up time that a subject is expected to lose to `cause`, or any."""
+        """Return the share of the follow-up time that each subject is expected to lose to `cause`.
+
+        This is the cumulative incidence averaged over time. With no `cause`, any event counts.
+        """
         number = None if cause is None else self._fitted.cause_number(cause)
         return pd.Series(self._curves(frame).of_cause(number).risk(), frame.index, name="risk")
 
     def predict(self, frame: pd.DataFrame) -> np.ndarray:
-        """`predict_risk`, as an array."""
+        """Return `predict_risk` for any cause, as an array."""
         return self._curves(frame).risk()
 
     def score(self, frame: pd.DataFrame, y: Any = None) -> float:
-        """Antolini's concordance, averaged over the causes. With no `y`, `frame` has outcomes."""
+        """Return Antolini's concordance, averaged over the causes. Higher is better.
+
+        The outcomes come from `y`, in scikit-survival's format, or else from `frame`'s columns.
+        """
         cohort = self._cohort(frame, y=y)
         return _scores.mean_concordance(Outcomes.of(cohort), self._fitted.curves(cohort.features))
 
@@ -217,10 +258,17 @@ class DeepHitEstimator(Settings):
         times: ArrayLike | None = None,
         subgroups: str | None = None,
     ) -> pd.DataFrame:
-        """Every score, by cause. So many `bootstrap` resamples add a 95% interval to each.
+        """Return a table of scores for each cause, with the scores in its `value` column.
 
-        With `times`, the scores are those at each of these horizons: AUC, Brier score, observed
-        over expected, and calibration slope. `subgroups` names a column to break them down by.
+        The scores are the integrated Brier score, Antolini's, Harrell's and Uno's concordance, and
+        the calibration error at the median duration.
+
+        Args:
+            frame: The rows to score, with their outcomes.
+            bootstrap: A number of resamples, which adds a 95% interval as `low` and `high`.
+            times: Horizons at which to give these scores instead: AUC, Brier score, observed over
+                expected, and calibration slope.
+            subgroups: With `times`, a column by which to break the scores down.
         """
         if subgroups is not None and times is None:
             raise InputError("subgroups breaks down the scores at given times. Pass times too.")
@@ -244,14 +292,17 @@ class DeepHitEstimator(Settings):
     def calibration(
         self, frame: pd.DataFrame, time: float | None = None
     ) -> dict[Cause, Calibration]:
-        """For each cause. `time` is by default the median duration in `frame`."""
+        """Return each cause's predicted and observed probabilities by `time`, in groups of rows.
+
+        `time` is by default the median duration in `frame`.
+        """
         judged, causes = self._judged(frame), enumerate(self.causes_, start=1)
         return {cause: _scores.calibration_of(*judged, number, time) for number, cause in causes}
 
     def calibration_curve(
         self, frame: pd.DataFrame, time: float, cause: Cause | None = None
     ) -> CalibrationCurve:
-        """Observed against predicted P(`cause` by `time`), smoothed, with a 95% band."""
+        """Return the smoothed calibration curve of `cause` by `time`, with a 95% band."""
         cohort = self._cohort(frame)
         return self._horizon(cohort, time, cause).calibration_curve(cohort.subjects)
 
@@ -262,51 +313,68 @@ class DeepHitEstimator(Settings):
         cause: Cause | None = None,
         thresholds: ArrayLike | None = None,
     ) -> DecisionCurve:
-        """The net benefit of treating those whose P(`cause` by `time`) reaches each threshold."""
+        """Return the net benefit of treating those whose prediction reaches each threshold.
+
+        The prediction is the probability of `cause` by `time`. By default the thresholds run from 0
+        to its 99th percentile.
+        """
         return self._horizon(self._cohort(frame), time, cause).decision_curve(thresholds)
 
     def permutation_importance(self, frame: pd.DataFrame, repeats: int = 5) -> pd.DataFrame:
-        """How much the integrated Brier score rises, and Uno's concordance falls, when each
-        column is shuffled. `frame` should hold rows that training has not seen, with outcomes."""
+        """Return how much worse the scores get when each column is shuffled.
+
+        `importance` is the mean rise in the integrated Brier score, or fall in Uno's concordance,
+        over `repeats` shuffles, and `std` is its standard deviation. `frame` should hold rows that
+        training has not seen, with their outcomes.
+        """
         cohort = self._cohort(frame)
         return _explanation.permutation_importance(self._fitted, cohort, repeats, self.seed)
 
     def partial_dependence(self, frame: pd.DataFrame, column: str, time: float) -> pd.DataFrame:
-        """The mean P(each cause by `time`), were `column` to hold each value in every row."""
+        """Return each cause's mean probability by `time`, with `column` set to each value in turn.
+
+        The values are its categories, or up to 20 numbers from its 5th to its 95th percentile.
+        """
         at = as_time(self._times(time))
         return _explanation.partial_dependence(self._fitted, self._features(frame), column, at)
 
     def plot_survival(self, frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
+        """Plot each subject's survival curve, and return the axes."""
         curves = self.predict_survival_function(frame)
         return _plots.plot_survival(curves.index, curves.T, list(frame.index), ax=ax)
 
     def plot_incidence(
         self, frame: pd.DataFrame, cause: Cause | None = None, ax: Axes | None = None
     ) -> Axes:
+        """Plot each subject's cumulative incidence of `cause`, and return the axes."""
         curves = self.predict_cumulative_incidence(frame, cause=cause)
         return _plots.plot_incidence(curves.index, curves.T, list(frame.index), cause=cause, ax=ax)
 
     def plot_calibration(
         self, frame: pd.DataFrame, time: float | None = None, ax: Axes | None = None
     ) -> Axes:
+        """Plot the result of `calibration`, and return the axes."""
         return _plots.plot_calibration(self.calibration(frame, time), ax=ax)
 
     def plot_importance(
         self, frame: pd.DataFrame, repeats: int = 5, ax: Axes | None = None
     ) -> Axes:
+        """Plot the columns with the highest `permutation_importance`, and return the axes."""
         return _plots.plot_importance(self.permutation_importance(frame, repeats), ax=ax)
 
     def plot_partial_dependence(
         self, frame: pd.DataFrame, column: str, time: float, ax: Axes | None = None
     ) -> Axes:
+        """Plot the result of `partial_dependence`, and return the axes."""
         dependence = self.partial_dependence(frame, column, time)
         return _plots.plot_dependence(dependence, as_time(time), ax=ax)
 
     def plot_history(self, ax: Axes | None = None) -> Axes:
+        """Plot the training and validation loss by epoch, and return the axes."""
         return _plots.plot_history(self.history_, ax=ax)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a run folder, which `load` and `tfdist predict` read. Only the chief writes."""
+        """Write a run folder for `load` and `tfdist predict`. In a job, only rank 0 writes."""
         settings = {name: np.asarray(value).tolist() for name, value in self.get_params().items()}
         del settings["strategy"]  # it belongs to the machine
         manifest, path = {**self._fitted.manifest, "settings": settings}, Path(folder).expanduser()
@@ -316,7 +384,7 @@ class DeepHitEstimator(Settings):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
-        """From the folder of `save`, or the `--out` of `tfdist fit`."""
+        """Return the estimator in a folder written by `save` or by `tfdist fit --out`."""
         path = Path(folder).expanduser()
         manifest = run_folder.read_manifest(path)
         if manifest["task"] != "survival":
@@ -326,9 +394,11 @@ class DeepHitEstimator(Settings):
         return estimator
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the settings by name, as scikit-learn expects. `deep` has no effect."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def set_params(self, **settings: Any) -> Self:
+        """Change settings by name, and return this estimator. They apply from the next `fit`."""
         for name in settings.keys() - self.get_params().keys():
             raise InputError(
                 f'There is no setting "{name}".{did_you_mean(name, self.get_params())}'
@@ -408,7 +478,7 @@ class DeepHitEstimator(Settings):
 
 
 class _NotFitted(InputError, AttributeError):
-    """An AttributeError too, so that `hasattr(estimator, "model_")` answers."""
+    """The estimator is untrained. An AttributeError too, so that `hasattr` returns False."""
 
 
 def _by_time(values: np.ndarray, times: np.ndarray, frame: pd.DataFrame) -> pd.DataFrame:

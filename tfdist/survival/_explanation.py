@@ -1,4 +1,4 @@
-"""What a model's predictions rest on, in terms of the table's own columns."""
+"""Permutation importance and partial dependence, in terms of the table's own columns."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _GRID_POINTS = 20
 
 
 def permutation_importance(fitted: Fitted, cohort: Cohort, repeats: int, seed: int) -> pd.DataFrame:
-    """How much worse each score gets when a column is shuffled: the mean, and its `std`.
+    """Return how much worse each score gets when a column is shuffled: the mean, and its `std`.
 
     All the inputs that one column is encoded as move together. The columns come in order of the
     rise in the integrated Brier score.
@@ -60,7 +60,7 @@ def permutation_importance(fitted: Fitted, cohort: Cohort, repeats: int, seed: i
 def partial_dependence(
     fitted: Fitted, rows: pd.DataFrame, column: str, time: float
 ) -> pd.DataFrame:
-    """The rows' mean incidence of each cause by `time`, were `column` to hold each value in all.
+    """Return each cause's mean incidence by `time`, with `column` set to each value in turn.
 
     The values are its categories, or up to 20 from its 5th to its 95th percentile in `rows`.
     """
@@ -72,7 +72,7 @@ def partial_dependence(
     feature, inputs = fitted.features[number], encoding.places(fitted.features)[number]
     values = _values(feature, rows[feature.name])
     x, means = encoding.encode(fitted.features, rows), []
-    with warnings.catch_warnings(action="ignore"):  # the rows themselves have given them
+    with warnings.catch_warnings(action="ignore"):  # encoding the rows has already warned
         encoded = feature.encode(values)
     for value in encoded:
         x[:, inputs] = value

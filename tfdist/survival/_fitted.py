@@ -1,4 +1,4 @@
-"""A trained model with all that prediction needs, and how that is written down."""
+"""A trained model with all that prediction needs, and its form in a run folder."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Fitted:
     history: dict[str, list[float]]
 
     def curves(self, rows: pd.DataFrame, strategy: Any = "single") -> Curves:
-        """By default on this process alone, so that one rank of a job can predict."""
+        """Predict the rows' curves; by default in this process alone, so one rank can call it."""
         return self.curves_of(encoding.encode(self.features, rows), strategy)
 
     def curves_of(self, x: np.ndarray, strategy: Any = "single") -> Curves:
@@ -45,7 +45,7 @@ class Fitted:
         return encoding.holds_numbers(self.features)
 
     def cause_number(self, cause: object) -> int:
-        """Counted from 1. With one cause, None means that one."""
+        """Return the number of a cause, counted from 1. With one cause, None means that one."""
         causes = self.coding.causes
         if cause is None and len(causes) == 1:
             return 1

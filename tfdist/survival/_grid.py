@@ -1,4 +1,4 @@
-"""The way from durations to time bins, and from a model's output back to curves."""
+"""Converting durations to time bins, and a model's outputs back to curves."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ from tfdist.survival._outcomes import Outcomes
 
 @dataclass(frozen=True)
 class TimeGrid:
-    """Time bins, given by their ends. A bin includes its end, and the first begins at `start`.
+    """The time bins of a DeepHit model, which turn durations into targets and outputs into curves.
 
-    A first end of 0 makes a bin of no width, which holds the events at time 0. With delayed entry,
-    `start` is the earliest entry, and the curves are those of a subject who has lasted to then.
+    Attributes:
+        ends: The increasing ends of the bins. A bin includes its end. A first end of 0 makes a bin
+            of no width, which holds the events at time 0.
+        start: Where the first bin begins. With delayed entry it is the earliest entry, and the
+            curves are those of a subject who is still free of events then.
     """
 
     ends: tuple[float, ...]
@@ -43,7 +46,14 @@ class TimeGrid:
         *,
         entry: ArrayLike | None = None,
     ) -> TimeGrid:
-        """A grid for these training rows; tied times can leave it with fewer than `max_bins`."""
+        """Return a grid for the training rows, between equal widths and equal counts of events.
+
+        Args:
+            durations: Each row's time to its event or to censoring.
+            events: 0 for a censored row, else its cause, counted from 1.
+            max_bins: The most bins. Tied times can leave fewer, so read `num_bins`.
+            entry: For delayed entry, the time at which each row came under observation.
+        """
         outcomes = Outcomes.checked(durations, events, entry)
         times, causes, start = outcomes.durations, outcomes.events, float(outcomes.entry.min())
         if max_bins < 1:
@@ -63,16 +73,18 @@ class TimeGrid:
 
     @property
     def num_bins(self) -> int:
+        """The number of bins."""
         return len(self.ends)
 
     @property
     def edges(self) -> np.ndarray:
+        """The `num_bins + 1` edges of the bins: `start`, then `ends`."""
         return np.array([self.start, *self.ends])
 
     def targets(
         self, durations: ArrayLike, events: ArrayLike, *, entry: ArrayLike | None = None
     ) -> np.ndarray:
-        """The (rows, 2) array of [bin, event] that `DeepHitLoss` takes.
+        """Return the (rows, 2) array of [bin, event] that `DeepHitLoss` takes as its targets.
 
         Bins are fractional: 2 is the end of bin 2, and 1.5 its middle. A row that outlasts the
         grid is censored at the grid's end. With `entry`, a third column has the bin of each entry.
@@ -85,7 +97,7 @@ class TimeGrid:
         return np.stack(columns, axis=1).astype(np.float32)
 
     def curves(self, outputs: ArrayLike) -> Curves:
-        """The curves that a model's outputs stand for."""
+        """Convert a model's outputs, of shape (rows, causes, bins + 1), to `Curves`."""
         logits = np.asarray(outputs, np.float64)
         if logits.ndim != 3 or logits.shape[2] != self.num_bins + 1:
             raise InputError(
@@ -99,11 +111,11 @@ class TimeGrid:
         return Curves(self.edges, cumulative)
 
     def incidence(self, outputs: ArrayLike, times: ArrayLike) -> np.ndarray:
-        """P(this cause by this time), as (rows, causes, times), from a model's outputs."""
+        """Return each cause's probability by each time, as (rows, causes, times), from outputs."""
         return self.curves(outputs).incidence(times)
 
     def survival(self, outputs: ArrayLike, times: ArrayLike) -> np.ndarray:
-        """P(no event of any cause by this time), as (rows, times), from a model's outputs."""
+        """Return the probability of no event by each time, as (rows, times), from outputs."""
         return self.curves(outputs).survival(times)
 
     def _position(self, times: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How good the predicted probabilities of an event by one time are, as clinical studies report."""
+"""Scores and curves for predictions at one time horizon, as clinical studies report them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,15 @@ _Z_95 = 1.959963984540054
 
 @dataclass(frozen=True)
 class CalibrationCurve:
-    """The observed probability at each predicted one, with its pointwise 95% band."""
+    """A smooth curve of observed against predicted probability, with a pointwise 95% band.
+
+    Attributes:
+        time: The time by which the event is counted.
+        predicted: Evenly spaced predicted probabilities.
+        observed: The estimated observed probability at each of them.
+        low: The lower edge of the band.
+        high: The upper edge of the band.
+    """
 
     time: float
     predicted: np.ndarray
@@ -31,7 +39,14 @@ class CalibrationCurve:
 
 @dataclass(frozen=True)
 class DecisionCurve:
-    """The net benefit of treating the rows whose prediction reaches a threshold, or all rows."""
+    """The net benefit of treating the rows whose prediction reaches each threshold.
+
+    Attributes:
+        time: The time by which the event is counted.
+        thresholds: The predicted probabilities at or above which a row is treated.
+        net_benefit: The net benefit of treating by the model, at each threshold.
+        treat_all: The net benefit of treating every row, at each threshold.
+    """
 
     time: float
     thresholds: np.ndarray
@@ -40,12 +55,21 @@ class DecisionCurve:
 
 
 class Horizon:
-    """Judges `incidence`, each row's predicted P(`cause` by `time`); with no cause, of any event.
+    """Scores and curves for the predicted probabilities of an event by one time.
 
-    A case has that event by `time`, and a control does not: it outlasts `time`, or has another
-    cause first. Rows censored by then weigh nothing, and the others make up for them by the inverse
-    of a Kaplan-Meier curve of the censoring, as in R's riskRegression. A score that these rows
-    cannot give is NaN.
+    A case has the event by `time`, and a control does not: it outlasts `time`, or has another cause
+    first. Rows censored by then get no weight, and the others are weighted by the inverse of a
+    Kaplan-Meier curve of the censoring, as in R's riskRegression. A score that these rows cannot
+    give is NaN.
+
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        incidence: Each row's predicted probability of the event by `time`.
+        time: The time by which the event is counted, within the rows' follow-up.
+        cause: The cause that `incidence` predicts. By default, any event.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
 
     def __init__(
@@ -72,13 +96,14 @@ class Horizon:
         self._case = ended if cause is None else ended & (event == cause)
         followed = still_followed(outcomes, events_leave_first=True)
         self._weight = known_by(outcomes, followed, before=True)(time)
-        # Rows that enter late are those who lasted, so unweighted they do not stand for all.
+        # Late entrants are a sample of survivors, so they represent everyone only when weighted.
         self._population = self._weight if outcomes.entry.any() else outcomes.weights
         if not self._weight.any():
             raise InputError(f"No row has entered by time {time:g}. Pass a later time.")
 
     @property
     def cases(self) -> int:
+        """The number of rows that have the event by `time`."""
         return int(self._case.sum())
 
     @property
@@ -92,6 +117,7 @@ class Horizon:
 
     @property
     def brier(self) -> float:
+        """The mean squared error of the predictions, weighted for censoring."""
         return float(self._weight @ (self._case - self._predicted) ** 2 / self._population.sum())
 
     @property
@@ -102,17 +128,18 @@ class Horizon:
 
     @property
     def calibration_slope(self) -> float:
-        """Of a logistic regression on the predictions' logits. Below 1, they are too extreme."""
+        """The slope of a logistic regression on the predicted logits. Below 1 is too extreme."""
         try:
             return float(self._regress(np.vander(_logit(self._predicted), 2))[0])
         except InputError:
             return np.nan
 
     def calibration_curve(self, subjects: ArrayLike | None = None) -> CalibrationCurve:
-        """A logistic regression on a natural cubic spline of the logits, with three knots.
+        """Return the smoothed curve of observed against predicted probability, with a 95% band.
 
-        It spans the middle 98% of the predictions. The band comes from the sandwich variance, in
-        which rows with the same value in `subjects` count as one.
+        It is a logistic regression on a natural cubic spline of the logits, with three knots, and
+        spans the middle 98% of the predictions. The band comes from the sandwich variance, in which
+        rows with the same value in `subjects` form one cluster.
         """
         logits = _logit(self._predicted)
         knots = np.unique(np.quantile(logits, _KNOT_QUANTILES))
@@ -136,7 +163,7 @@ class Horizon:
         return CalibrationCurve(self.time, predicted, *lines)
 
     def decision_curve(self, thresholds: ArrayLike | None = None) -> DecisionCurve:
-        """Vickers's net benefit, with the treated rows' incidence by Aalen-Johansen.
+        """Return Vickers's net benefit at each threshold, with incidences by Aalen-Johansen.
 
         By default the thresholds reach the 99th percentile of the predictions.
         """
@@ -159,7 +186,7 @@ class Horizon:
         return float(observed_incidence(self._outcomes[rows], self.time, self._cause))
 
     def _regress(self, x: np.ndarray) -> np.ndarray:
-        """Weighted logistic regression of being a case, by Newton's method."""
+        """Return the coefficients of a weighted logistic regression of being a case on `x`."""
         controls = int(np.count_nonzero(self._weight * ~self._case))
         if min(self.cases, controls) >= _FEWEST_ROWS and np.linalg.matrix_rank(x) == x.shape[1]:
             coefficients = np.zeros(x.shape[1])
@@ -177,14 +204,14 @@ class Horizon:
         )
 
     def _derivatives(self, x: np.ndarray, beta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's weighted residual, and the information matrix."""
+        """Return each row's weighted residual, and the information matrix."""
         fitted = _expit(x @ beta)
         information = (x.T * (self._weight * fitted * (1 - fitted))) @ x
         return self._weight * (self._case - fitted), information
 
 
 def _natural_spline(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """A column a knot. It is linear beyond the outer knots, and spans the constants."""
+    """Return a natural cubic spline basis with one column per knot. It includes the intercept."""
     with needing_extra():
         from scipy.interpolate import CubicSpline
     basis = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")

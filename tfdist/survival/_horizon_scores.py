@@ -32,9 +32,10 @@ def horizon_of(cohort: Cohort, curves: Curves, cause: int, time: float) -> Horiz
 def horizon_scores(
     cohort: Cohort, curves: Curves, times: ArrayLike, resamples: int, seed: int
 ) -> pd.DataFrame:
-    """A row for each subgroup, time, cause and score. NaN where a subgroup's rows cannot give one.
+    """Return a table with a row for each subgroup, time, cause and score.
 
-    The columns are `rows`, `cases`, `value` and, with `resamples`, `low` and `high`.
+    The columns are `rows`, `cases`, `value` and, with `resamples`, `low` and `high`. A score that a
+    subgroup's rows cannot give is NaN.
     """
     outcomes, tables = Outcomes.of(cohort), {}
     for key, rows, cause, counts in cells(cohort, times):

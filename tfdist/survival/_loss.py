@@ -18,14 +18,23 @@ _OUTCOMES = (-2, -1)
 
 @keras.saving.register_keras_serializable(package="tfdist")
 class DeepHitLoss(keras.losses.Loss):
-    """`alpha * negative log-likelihood + (1 - alpha) * ranking loss`.
+    """DeepHit's loss: `alpha * negative log-likelihood + (1 - alpha) * ranking loss`.
 
     `y_pred` is (rows, causes, bins + 1): logits or log-probabilities of one joint softmax, whose
     last column is the time beyond the last bin. `y_true` is (rows, 2): [bin, event], with event 0
-    for censored. A row censored at bin 2 survived all of that bin, and one at 1.5 half of it. For
-    delayed entry, a third column has the bin at which the row entered; -1 is the very start.
+    for censored, as `TimeGrid.targets` makes it. A row censored at bin 2 survived all of that bin,
+    and one at 1.5 half of it. For delayed entry, a third column has the bin at which the row
+    entered; -1 is the very start.
 
     A sample weight scales the row's likelihood and every pair that the row is in.
+
+    Args:
+        alpha: The weight of the likelihood, from 0 to 1.
+        sigma: The scale of the ranking loss, above 0. A smaller one favours concordance over
+            calibration, and one near 0.01 overflows float32.
+        reduction: As in `keras.losses.Loss`.
+        name: As in `keras.losses.Loss`.
+        dtype: As in `keras.losses.Loss`.
     """
 
     def __init__(
@@ -55,12 +64,14 @@ class DeepHitLoss(keras.losses.Loss):
         return super().__call__(ops.concatenate([targets, weights], axis=1), outputs, sample_weight)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        """Return each row's loss. Call the loss object instead: it appends weights to `y_true`."""
         log_mass = y_pred - ops.logsumexp(y_pred, axis=_OUTCOMES, keepdims=True)
         position, event, weight = (y_true[:, index, None, None] for index in (0, 1, -1))
         entry = y_true[:, 2, None, None] if y_true.shape[1] == 4 else None
         return row_losses(position, event, entry, weight, log_mass, self.alpha, self.sigma)
 
     def get_config(self) -> dict[str, Any]:
+        """Return the constructor's arguments, for Keras to save."""
         own = {"alpha": self.alpha, "sigma": self.sigma, "dtype": self.dtype}
         return {**super().get_config(), **own}
 
@@ -74,7 +85,10 @@ def row_losses(
     alpha: float,
     sigma: float,
 ) -> Tensor:
-    """Everything broadcasts over `log_mass`, which is (rows, ..., causes, columns)."""
+    """Return each row's DeepHit loss.
+
+    `log_mass` is (rows, ..., causes, columns), and the other tensors broadcast against it.
+    """
     (num_causes, num_columns), dtype = log_mass.shape[-2:], log_mass.dtype
     column = ops.arange(num_columns, dtype=dtype)
     cause = ops.arange(1, num_causes + 1, dtype=dtype)[:, None]
@@ -88,7 +102,7 @@ def row_losses(
 
     still_to_come = ops.clip(column - position, 0, 1)
     loss = alpha * -_log_total(log_mass, ops.where(censored, still_to_come, hit))
-    if entry is not None:  # the likelihood is that of a row which has lasted to its entry
+    if entry is not None:  # condition the likelihood on surviving to the entry
         loss += alpha * _log_total(log_mass, ops.clip(column - entry, 0, 1))
     if alpha == 1:
         return loss
@@ -100,20 +114,20 @@ def row_losses(
 
 
 def _log_total(log_mass: Tensor, share: Tensor) -> Tensor:
-    """log(sum(share * mass)) for each row, without leaving log space."""
+    """Return log(sum(share * mass)) for each row, without leaving log space."""
     counted = share > 0
     terms = log_mass + ops.log(ops.where(counted, share, ops.ones_like(share)))
     return ops.logsumexp(ops.where(counted, terms, ops.full_like(terms, -math.inf)), axis=_OUTCOMES)
 
 
 def _ranking(risk: Tensor, hit: Tensor, rival_weight: Tensor) -> Tensor:
-    """For each event i, the mean over rows j of rival_weight[j] * exp(risk[j] - risk[i]).
+    """Return for each event i the mean over rows j of rival_weight[j] * exp(risk[j] - risk[i]).
 
     Both risks are read at i's cause and bin. The exponential factorises, so the sum over j is
     made once for each cause and bin, not once for each pair.
     """
-    # Risks are never negative, so zero stands in for the rows that are no rivals. Where there is
-    # none at all the total is 0, with no log(0) to spoil the gradient.
+    # Risks are never negative, so zero stands in for rows that form no pair. With no pair at all
+    # the total is 0, and there is no log(0) to spoil the gradient.
     rival_risk = risk * ops.cast(rival_weight > 0, risk.dtype)
     shift = ops.stop_gradient(ops.max(rival_risk, axis=0, keepdims=True))
     rivals = ops.mean(rival_weight * ops.exp(rival_risk - shift), axis=0, keepdims=True)

@@ -1,4 +1,4 @@
-"""Training an ensemble's members apart, each judged on rows that it has not seen."""
+"""Training each member of an ensemble on its own loss, and validating it on its held-out rows."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FOLDS = 5
 
 @dataclass(frozen=True)
 class MemberRows:
-    """`used[i, m]` says whether row i counts for member m."""
+    """Inputs and outcomes for an ensemble. `used[i, m]` says whether member m uses row i."""
 
     x: np.ndarray
     outcomes: Outcomes
@@ -52,13 +52,13 @@ class MemberRows:
         return np.hstack([self.bins(grid), weights / weights.mean()], dtype=np.float32)
 
     def mean(self, outputs: Any) -> np.ndarray:
-        """From the members' outputs, each row's mean over those that it counts for."""
+        """Average each row's probabilities over the members that use it, and return their logs."""
         shares = self.used / self.used.sum(axis=1, keepdims=True)
         return np.log(np.einsum("rm,rmcb->rcb", shares, np.exp(np.asarray(outputs))) + 1e-30)
 
 
 def held_out(outcomes: np.ndarray, members: int, seed: int) -> np.ndarray:
-    """(subjects, members): each member leaves out another fifth of each outcome's subjects."""
+    """Return a (subjects, members) mask in which each member holds out one stratified fifth."""
     return stratified_folds(outcomes, FOLDS, seed)[:, None] == np.arange(members) % FOLDS
 
 
@@ -76,7 +76,7 @@ class Members(keras.Model):
         self.ensemble = ensemble
 
     def build(self, input_shape: Any) -> None:
-        """The ensemble is built already."""
+        """Do nothing, since the ensemble is already built."""
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         return self.ensemble.networks(inputs, training)

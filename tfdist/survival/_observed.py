@@ -1,4 +1,4 @@
-"""What the rows themselves show, with no model: Kaplan-Meier and Aalen-Johansen estimates."""
+"""Nonparametric estimates: Kaplan-Meier, Aalen-Johansen, Breslow and censoring weights."""
 
 from __future__ import annotations
 
@@ -23,9 +23,18 @@ def aalen_johansen(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> np.ndarray:
-    """The cumulative incidence of `cause` at these times, with tied times kept as they are.
+    """Return the Aalen-Johansen estimate of the cumulative incidence at each of `times`.
 
-    With no cause it is that of any event: 1 minus the Kaplan-Meier curve.
+    Tied durations are kept as they are, with no jitter.
+
+    Args:
+        durations: Each row's time to its event or to censoring.
+        events: 0 for a censored row, else its cause, counted from 1.
+        times: The times at which to read the estimate.
+        cause: The cause, counted from 1. By default any event, which gives 1 minus the Kaplan-Meier
+            curve.
+        entry: For delayed entry, the time at which each row came under observation.
+        weights: A weight above 0 for each row.
     """
     return observed_incidence(Outcomes.checked(durations, events, entry, weights), times, cause)
 
@@ -38,7 +47,10 @@ def observed_incidence(outcomes: Outcomes, times: ArrayLike, cause: int | None) 
 
 
 def kaplan_meier(outcomes: Outcomes, ended: np.ndarray) -> StepFunction:
-    """SciPy's takes no weights or entry, and lifelines' is too slow to resample."""
+    """Return the Kaplan-Meier curve as a function of time, with `ended` marking the events.
+
+    SciPy's takes no weights or entry, and lifelines' is too slow to resample.
+    """
     moments, hazards = _hazards(outcomes, ended)
     curve = np.append(1, np.cumprod(np.where(hazards > 1 - 1e-9, 0, 1 - hazards)))
     return lambda times: curve[np.searchsorted(moments, times, side="right")]
@@ -55,10 +67,11 @@ def breslow(
 
 
 def still_followed(outcomes: Outcomes, events_leave_first: bool) -> StepFunction:
-    """Return the chance of being under observation just after a time, were there no events.
+    """Return a function of time: the chance of being observed just after it, were there no events.
 
-    Libraries differ on an event and a censoring at the same time. With delayed entry the chance
-    is the share of rows at risk over the Kaplan-Meier curve (Geskus, 2011), up to a constant.
+    `events_leave_first` orders an event and a censoring at the same time, on which libraries
+    differ. With delayed entry the chance is the share of rows at risk over the Kaplan-Meier curve
+    (Geskus, 2011), up to a constant.
     """
     durations, had_event = outcomes.durations, outcomes.events > 0
     if not outcomes.entry.any():
@@ -78,9 +91,10 @@ def still_followed(outcomes: Outcomes, events_leave_first: bool) -> StepFunction
 
 
 def known_by(outcomes: Outcomes, followed: StepFunction, before: bool) -> StepFunction:
-    """Return a function that weighs the rows whose state at a time is known, to stand for all.
+    """Return a function from a time to each row's inverse probability of censoring weight.
 
-    An event is weighed by the chance of being followed just `before` it, or else just after.
+    A row whose state is unknown at that time gets 0. An event is weighted by the chance of being
+    followed just `before` it, or else just after.
     """
     durations, had_event = outcomes.durations, outcomes.events > 0
     of_event = had_event * _inverse(followed(just_before(durations) if before else durations))
@@ -93,7 +107,7 @@ def known_by(outcomes: Outcomes, followed: StepFunction, before: bool) -> StepFu
 
 
 def _inverse(chance: np.ndarray) -> np.ndarray:
-    """0 where nobody is followed."""
+    """Return 1 / chance, or 0 where the chance is 0."""
     return 1 / np.where(chance > 0, chance, np.inf)
 
 

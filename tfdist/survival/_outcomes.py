@@ -15,7 +15,10 @@ from tfdist.errors import InputError, TfdistError
 
 @dataclass(frozen=True)
 class Outcomes:
-    """A row is at risk after its `entry`, up to and at its duration. An entry of 0 includes 0."""
+    """Each row's duration, event, entry time and weight.
+
+    A row is at risk after its `entry`, up to and at its duration. An entry of 0 includes time 0.
+    """
 
     durations: np.ndarray
     events: np.ndarray
@@ -45,10 +48,11 @@ class Outcomes:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """As the public scores take them."""
+        """The fields, as keyword arguments for the public scores."""
         return dict(vars(self))
 
     def scorable(self) -> Outcomes:
+        """Return these outcomes, or raise InputError if every row is censored."""
         if not self.events.any():
             raise InputError("Every row is censored. A score needs at least one event.")
         return self
@@ -61,7 +65,7 @@ class Outcomes:
 
 
 def as_outcomes(durations: ArrayLike, events: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Float durations and integer events (0 for censored, else the cause), one of each a row."""
+    """Check and return float durations and integer events (0 for censored, else the cause)."""
     times, causes = np.asarray(durations, np.float64), np.asarray(events, np.float64)
     if times.ndim != 1 or times.shape != causes.shape or not times.size:
         raise InputError(
@@ -99,7 +103,7 @@ def require_choice(name: str, value: object, literal: Any) -> None:
 
 @contextlib.contextmanager
 def needing_extra() -> Iterator[None]:
-    """Around imports that the models and the loss can do without."""
+    """Turn a failed import into an error that says to install the `survival` extra."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -29,7 +29,15 @@ def plot_survival(
     observed: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """`survival` is (curves, times). `observed` adds a curve of dashed steps to each."""
+    """Plot survival curves, and return the axes.
+
+    Args:
+        times: The times along the horizontal axis.
+        survival: The probabilities of no event, as (curves, times). At most 1,000 curves.
+        labels: A name for each curve. The legend is shown for up to 12 curves.
+        observed: Observed curves of the same shape, drawn as dashed steps.
+        ax: The Matplotlib axes to draw on. By default, those of a new figure.
+    """
     ax = _draw_curves(times, survival, labels, observed, ax)
     ax.set(ylabel="Probability of no event", ylim=(0, 1.02))
     return ax
@@ -44,7 +52,16 @@ def plot_incidence(
     observed: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """As `plot_survival`, for the cumulative incidence of one cause."""
+    """Plot cumulative incidence curves of one cause, and return the axes.
+
+    Args:
+        times: The times along the horizontal axis.
+        incidence: The probabilities of the cause, as (curves, times). At most 1,000 curves.
+        labels: A name for each curve. The legend is shown for up to 12 curves.
+        cause: The cause's name or number, for the axis label.
+        observed: Observed curves of the same shape, drawn as dashed steps.
+        ax: The Matplotlib axes to draw on. By default, those of a new figure.
+    """
     ax = _draw_curves(times, incidence, labels, observed, ax)
     ax.set_ylim(bottom=0)
     of = "" if cause is None else f" of {_cause_name(cause)}"
@@ -55,7 +72,12 @@ def plot_incidence(
 def plot_calibration(
     calibrations: Calibration | Mapping[Any, Calibration], *, ax: Axes | None = None
 ) -> Axes:
-    """One result of `calibration`, or one for each cause."""
+    """Plot observed against predicted probabilities, and return the axes.
+
+    Args:
+        calibrations: A result of `calibration`, or a dict of them by cause.
+        ax: The Matplotlib axes to draw on. By default, those of a new figure.
+    """
     by_cause = {1: calibrations} if isinstance(calibrations, Calibration) else calibrations
     ax = _axes(ax)
     lines = [ax.plot(each.predicted, each.observed, "o-")[0] for each in by_cause.values()]
@@ -73,6 +95,7 @@ def plot_calibration(
 
 
 def plot_calibration_curve(curve: CalibrationCurve, *, ax: Axes | None = None) -> Axes:
+    """Plot a calibration curve with its 95% band, on `ax` or a new figure. Return the axes."""
     ax = _axes(ax)
     (line,) = ax.plot(curve.predicted, curve.observed)
     ax.fill_between(curve.predicted, curve.low, curve.high, color=line.get_color(), alpha=0.2, lw=0)
@@ -84,6 +107,10 @@ def plot_calibration_curve(curve: CalibrationCurve, *, ax: Axes | None = None) -
 
 
 def plot_decision_curve(curve: DecisionCurve, *, ax: Axes | None = None) -> Axes:
+    """Plot a decision curve beside treating all and none, on `ax` or a new figure.
+
+    Return the axes.
+    """
     ax = _axes(ax)
     lines = [
         *ax.plot(curve.thresholds, curve.net_benefit),
@@ -99,7 +126,7 @@ def plot_decision_curve(curve: DecisionCurve, *, ax: Axes | None = None) -> Axes
 
 
 def plot_importance(importance: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """The columns that matter most in the estimator's `permutation_importance`."""
+    """Plot the columns that matter most in a result of `permutation_importance`."""
     top = importance.xs("integrated_brier", level="score").iloc[:_MAX_BARS]
     ax, places = _axes(ax), -np.arange(len(top))
     ax.barh(places, top["importance"], xerr=top["std"].fillna(0))
@@ -109,7 +136,7 @@ def plot_importance(importance: pd.DataFrame, *, ax: Axes | None = None) -> Axes
 
 
 def plot_dependence(dependence: pd.DataFrame, time: float, *, ax: Axes | None = None) -> Axes:
-    """The estimator's `partial_dependence`, with a line or a set of points for each cause."""
+    """Plot a result of `partial_dependence`, with a line or a set of points for each cause."""
     ax, values = _axes(ax), dependence.index
     if values.dtype.kind == "f":
         lines = ax.plot(values, dependence.to_numpy(), ".-")
@@ -128,7 +155,12 @@ def plot_dependence(dependence: pd.DataFrame, time: float, *, ax: Axes | None = 
 
 
 def plot_history(history: Any, *, ax: Axes | None = None) -> Axes:
-    """The losses in a Keras `History`, or in its dict, with the best validation epoch marked."""
+    """Plot the training and validation loss, mark the best epoch, and return the axes.
+
+    Args:
+        history: A Keras `History`, or its dict of logs.
+        ax: The Matplotlib axes to draw on. By default, those of a new figure.
+    """
     logs = getattr(history, "history", history)
     names = {"loss": "training", "val_loss": "validation"}
     losses = {label: logs[name] for name, label in names.items() if len(logs.get(name, ()))}

@@ -18,7 +18,10 @@ def fit_hazards(
     num_bins: int,
     weights: np.ndarray | float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Coefficients, (causes, features), and the log hazards where x is 0, (causes, bins)."""
+    """Fit a ridge-penalised proportional hazards model for each cause.
+
+    Return the coefficients, (causes, features), and the baseline log hazards, (causes, bins).
+    """
     x, (position, event, *entry) = x.astype(np.float64), targets.astype(np.float64).T
     own_bin = np.maximum(np.ceil(position), 0).astype(int)
     # The share of each bin for which a row was at risk. An event is taken to lie in the middle.
@@ -34,14 +37,14 @@ def fit_hazards(
         counts = np.bincount(own_bin, hits, num_bins)
         coefficients.append(_ridge(x, hits, counts, exposure))
         risk = np.exp(x @ coefficients[-1])
-        # One made-up row, with half an event, keeps the hazard of an empty bin finite.
+        # One pseudo-row, with half an event, keeps the hazard of an empty bin finite.
         at_risk = risk @ exposure + np.exp(np.log(risk).mean())
         baselines.append(np.log((counts + 0.5 / num_causes) / at_risk))
     return np.array(coefficients), np.array(baselines)
 
 
 def _ridge(x: np.ndarray, hit: np.ndarray, counts: np.ndarray, exposure: np.ndarray) -> np.ndarray:
-    """Newton's method on Breslow's partial likelihood, with MacKay's update of the penalty."""
+    """Maximise Breslow's partial likelihood by Newton's method, with MacKay's penalty update."""
     beta, penalty = np.zeros(x.shape[1]), _FIRST_PENALTY
     for number in range(_MOST_STEPS):
         at_risk = exposure * np.exp(x @ beta)[:, None]

@@ -16,7 +16,7 @@ from tfdist.survival._concordance import concordance_td, harrell_concordance, un
 from tfdist.survival._curves import Curves, as_time
 from tfdist.survival._outcomes import Outcomes
 
-# Later than this share of the rows, so few are followed that Uno's weights swamp the score.
+# Beyond this quantile of the durations, so few rows remain that Uno's weights swamp the score.
 _UNO_QUANTILE = 0.95
 
 # A score's name, and its cause; None stands for any cause.
@@ -26,7 +26,7 @@ Key = tuple[str, int | None]
 def concordance_of(
     outcomes: Outcomes, curves: Curves, cause: int, most_times: int | None = None
 ) -> float:
-    """Antolini's, with the curves read at each event's own time.
+    """Return Antolini's concordance for one cause, reading the curves at each event's own time.
 
     That costs rows x distinct times. Beyond `most_times`, neighbouring events share a time.
     """
@@ -38,7 +38,7 @@ def concordance_of(
 
 
 def mean_concordance(outcomes: Outcomes, curves: Curves, most_times: int | None = None) -> float:
-    """Over the causes that these rows have."""
+    """Return Antolini's concordance, averaged over the causes that occur in these rows."""
     causes = np.setdiff1d(outcomes.scorable().events, [0])
     return float(np.mean([concordance_of(outcomes, curves, cause, most_times) for cause in causes]))
 
@@ -74,7 +74,7 @@ def score_keys(num_causes: int) -> list[Key]:
 def all_scores(
     outcomes: Outcomes, curves: Curves, folds: np.ndarray | None = None
 ) -> dict[Key, float]:
-    """A score is NaN for a cause that these rows cannot judge."""
+    """Return every score by (name, cause). It is NaN where these rows cannot give it."""
     errors = [calibration_of(outcomes, curves, n + 1).error for n in range(curves.num_causes)]
     values = [*_brier_and_concordances(outcomes, curves, folds), *errors]
     return dict(zip(score_keys(curves.num_causes), values, strict=True))
@@ -83,7 +83,7 @@ def all_scores(
 def all_intervals(
     outcomes: Outcomes, curves: Curves, subjects: np.ndarray, resamples: int, seed: int
 ) -> np.ndarray:
-    """(scores, 2), in the order of `all_scores`. A subject's rows are drawn together."""
+    """Return (scores, 2) bootstrap intervals over subjects, in the order of `all_scores`."""
     drawn = bootstrap_interval(
         _brier_and_concordances, outcomes, curves, groups=subjects, resamples=resamples, seed=seed
     )
@@ -120,7 +120,11 @@ _CONCORDANCES: dict[str, Callable[..., float]] = {
 def _brier_and_concordances(
     outcomes: Outcomes, curves: Curves, folds: np.ndarray | None = None
 ) -> list[float]:
-    """With `folds`, a concordance is their mean, since two models' risks cannot be ranked."""
+    """Return the integrated Brier score, then each concordance for each cause.
+
+    With `folds`, a concordance is the mean over them, since the risks of two models cannot be
+    ranked against each other.
+    """
     chosen: list[Any] = [slice(None)] if folds is None else [folds == n for n in np.unique(folds)]
     parts = [(outcomes[rows], curves[rows]) for rows in chosen]
     values = [

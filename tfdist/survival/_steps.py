@@ -14,7 +14,10 @@ Survival = ArrayLike | Callable[[float], ArrayLike]
 
 
 class Steps:
-    """A value holds until the next time, and the first value also stands for anything earlier."""
+    """Survival curves as step functions, read one column of times at a time.
+
+    A value holds until the next time, and the first value also stands for any earlier time.
+    """
 
     def __init__(self, survival: Survival, times: ArrayLike, rows: int) -> None:
         self.times, self._rows = increasing(times, "times"), rows

@@ -29,18 +29,18 @@ from tfdist.tables.cohort import Cohort
 from tfdist.tables.events import Cause
 from tfdist.tables.subjects import outcome_of_subjects
 
-# Each interval scores the rows this many times, each time without another part of the subjects.
+# The jackknife splits the subjects into this many parts, and leaves out each in turn.
 _JACKKNIFE_PARTS = 20
 _MOST_FOLDS = 20
 _UNBOUNDED = {"observed_over_expected": (0, np.inf), "calibration_slope": (-np.inf, np.inf)}
 
-# From the numbers of some rows and a model's curves of all rows, to its scores on those rows.
+# A function that takes row numbers and a model's curves for all rows, and scores those rows.
 Score = Callable[[np.ndarray, Curves], Sequence[float]]
 
 
 @dataclass(frozen=True, repr=False)
 class Study:
-    """The result of `DeepHitEstimator.cross_validate`.
+    """Cross-validated scores of DeepHit and Cox regression, from `DeepHitEstimator.cross_validate`.
 
     Each table has DeepHit's `value`, Cox regression's value `cox`, and their paired `difference`,
     each with the ends of a 95% interval.
@@ -48,7 +48,7 @@ class Study:
     Attributes:
         folds: The fold in which each row was held out.
         curves: Each row's curves from the model that did not see it.
-        cox_curves: Those of Cox regression, or None if it could not be fitted.
+        cox_curves: The same from Cox regression, or None if it could not be fitted.
     """
 
     folds: np.ndarray
@@ -60,7 +60,7 @@ class Study:
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """Every score of `evaluate`, by cause."""
+        """A table of every score of `DeepHitEstimator.evaluate`, by cause."""
         outcomes, causes = Outcomes.of(self._cohort), ["any", *self._cohort.coding.causes]
         keys = _scores.score_keys(self.curves.num_causes)
 
@@ -101,7 +101,7 @@ class Study:
         return table.droplevel("subgroup") if cohort.subgroups is None else table
 
     def horizon(self, time: float, cause: Cause | None = None) -> Horizon:
-        """Return the out-of-fold predictions at one time, for a calibration or decision curve."""
+        """Return a `Horizon` of the out-of-fold predictions, for calibration or decision curves."""
         number = self._first_fold_model.cause_number(cause)
         return _horizon_scores.horizon_of(self._cohort, self.curves, number, time)
 
@@ -109,7 +109,10 @@ class Study:
         return self.scores.round(3).to_string()
 
     def _compare(self, score: Score, rows: np.ndarray, names: Sequence[str]) -> pd.DataFrame:
-        """Both models lose the same subjects in each turn of the jackknife, which pairs them."""
+        """Return both models' scores and their difference, with jackknife intervals.
+
+        Each replicate leaves out the same subjects for both models, so the difference is paired.
+        """
         subjects = pd.factorize(self._cohort.subjects[rows])[0]
         count = min(_JACKKNIFE_PARTS, subjects.max() + 1)
         part = np.random.default_rng(self._seed).permutation(subjects.max() + 1)[subjects] % count
@@ -131,7 +134,7 @@ class Study:
 
 
 def jackknife_interval(estimate: np.ndarray, replicates: np.ndarray) -> np.ndarray:
-    """Return a 95% interval, from the estimates that each lack one of equal parts of the data."""
+    """Return a 95% interval from `replicates`, each of which left out an equal part of the data."""
     count = len(replicates)
     if count < 2:
         return np.full((2, *np.shape(estimate)), np.nan)
@@ -142,10 +145,10 @@ def jackknife_interval(estimate: np.ndarray, replicates: np.ndarray) -> np.ndarr
 def run_study(
     settings: Settings, cohort: Cohort, folds: int, **fit_arguments: Any
 ) -> tuple[Study, Fitted, Any]:
-    """Return the study, and the model of all rows with its history. They train side by side."""
+    """Train all folds and the final model side by side; return the study, model and history."""
     fold = _assign_folds(cohort, folds, settings)
     whole = Training(settings, cohort, None, grid_for(settings, cohort))
-    with warnings.catch_warnings(action="ignore"):  # the whole table has given them
+    with warnings.catch_warnings(action="ignore"):  # the whole table has already warned
         parts = [
             Training(settings, cohort[fold != each], None, whole.grid) for each in range(folds)
         ]

@@ -1,4 +1,4 @@
-"""From subjects to a trained ensemble."""
+"""Training an ensemble on a cohort."""
 
 from __future__ import annotations
 
@@ -31,13 +31,17 @@ from tfdist.tables.cohort import Cohort
 from tfdist.tables.encoding import Feature, encode, learn_encoding
 from tfdist.tables.subjects import outcome_of_subjects
 
-# The linear models cost rows x inputs^2. Beyond these, they see a sample, or are left out.
+# The linear models cost rows x inputs^2. With more rows they use a sample, and with more inputs
+# they are left out.
 MAX_LINEAR_ROWS, MAX_LINEAR_INPUTS = 20_000, 500
 _VALIDATION_BATCH_SIZE = 1024
 
 
 class Training:
-    """An ensemble and its rows. With no `validation`, each member holds out rows of its own."""
+    """An ensemble with its training and validation rows.
+
+    With no `validation`, each member holds out rows of its own.
+    """
 
     def __init__(
         self, settings: Settings, cohort: Cohort, validation: Cohort | None, grid: TimeGrid
@@ -69,14 +73,14 @@ class Training:
         }
 
     def finish(self, history: keras.callbacks.History) -> Fitted:
-        """Add the linear models, once the networks are trained."""
+        """Fit the linear models and mix them with the trained networks, and return the result."""
         require_finite_loss(history, "Lower the learning rate, and keep sigma at 0.05 or more.")
         model, grid, cohort = self._model, self.grid, self._cohort
         if self._seen.x.shape[1] <= MAX_LINEAR_INPUTS:
             _fit_linear_models(model, grid, self._seen)
             unseen = self._unseen.at_most(MAX_LINEAR_ROWS)
             model.linear_share.assign(_best_linear_share(model, grid, unseen))
-        model.compile(_optimizer(self._settings), self._loss)  # so that Keras can go on with it
+        model.compile(_optimizer(self._settings), self._loss)  # so the user can train it further
         model.optimizer.build(model.trainable_weights)
         logs = {name: list(map(float, values)) for name, values in history.history.items()}
         return Fitted(model, grid, self._features, cohort.roles, cohort.coding, logs)
@@ -185,7 +189,7 @@ def _fit_linear_models(model: DeepHitEnsemble, grid: TimeGrid, seen: MemberRows)
 
 
 def _best_linear_share(model: DeepHitEnsemble, grid: TimeGrid, unseen: MemberRows) -> float:
-    """The share under which the unseen rows are likeliest."""
+    """Return the linear models' share of the mixture that maximises the held-out likelihood."""
     bins, surprise = unseen.bins(grid), DeepHitLoss(1, reduction=None)
     outputs = [unseen.mean(part(unseen.x)) for part in (model.networks, model.linear_models)]
     shares = np.linspace(0, 1, 21)
