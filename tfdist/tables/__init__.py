@@ -1,1 +1,1 @@
-"""From a table, as a file or a frame, to subjects and a matrix. Needs pandas, not Keras."""
+"""Reading a file or a frame into subjects and a feature matrix. Needs pandas, not Keras."""

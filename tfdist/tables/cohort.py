@@ -1,4 +1,4 @@
-"""From a table to subjects: durations, events and features."""
+"""Reading a table's subjects: their durations, events and features."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MAX_SUBGROUPS = 20
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user has said of the columns. `start` and `end` stand in place of `duration`."""
+    """The user's description of a table's columns. `start` and `end` replace `duration`."""
 
     duration: str = "duration"
     event: str = "event"
@@ -42,7 +42,7 @@ class Roles:
     drop: Sequence[str] = ()
     decimal: str | None = None
     date_order: str | None = None
-    # What the training rows turned out to have.
+    # The decimal mark and date order that were found in the training rows.
     usual_decimal: str | None = None
     usual_date_order: str | None = None
 
@@ -57,9 +57,10 @@ class Roles:
 
 @dataclass(frozen=True)
 class Cohort:
-    """`features` has float columns (NaN if missing) and categorical ones ("" if missing).
+    """The rows of a survival table: outcomes, features and how they were read.
 
-    `ids` identifies each row's subject. Without them, every row is a subject of its own.
+    `features` has float columns (NaN if missing) and categorical ones ("" if missing). `ids`
+    identifies each row's subject. Without them, every row is a subject of its own.
     """
 
     durations: np.ndarray
@@ -85,7 +86,7 @@ class Cohort:
 
     @property
     def reading(self) -> str:
-        """How the rows were understood, for the user to check."""
+        """A summary of how the rows were interpreted, for the user to check."""
         subjects = self.subjects.max() + 1
         of = f" of {subjects:,} subjects" if subjects < len(self) else ""
         return f"{len(self):,} rows{of}; {self.coding.describe(self.events)}"
@@ -99,7 +100,7 @@ class Cohort:
 
 
 def read_cohort(table: Table, roles: Roles) -> Cohort:
-    """Every column that has no other role is a feature."""
+    """Read a training table. Every column that has no other role is a feature."""
     own = _find_roles(table, roles)
     categorical, dropped = (
         {table.find(name, f"Check {table.option(option)}.") for name in names}
@@ -145,7 +146,7 @@ def read_cohort(table: Table, roles: Roles) -> Cohort:
 def read_like(
     table: Table, roles: Roles, coding: EventCoding, is_numeric: Mapping[str, bool]
 ) -> Cohort:
-    """More subjects, with the columns and the events that training had. They need no `id`."""
+    """Read a new table with the training table's columns and event codes. `id` is optional."""
     id_column = None if roles.id is None else table.spelling(roles.id)
     own = _find_roles(table, replace(roles, split=None, id=id_column))
     columns = read_features(table, is_numeric, roles.decimal, roles.usual_decimal, roles.na)
@@ -165,7 +166,7 @@ def read_features(
     usual: str | None = None,
     na: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """These columns of a new table, under the names that they had in training."""
+    """Read the training features from a new table, under the names that they had in training."""
     own = {name: table.find(name, "The model was trained with it.") for name in is_numeric}
     if len(set(own.values())) < len(own):
         absent = next(name for name in own if name != own[name] and own[name] in own)
@@ -261,7 +262,7 @@ def _mark(table: Table, roles: Roles, own: dict[str, str], numeric: list[str]) -
 def _durations(
     table: Table, own: dict[str, str], roles: Roles, mark: str, codes: Sequence[str] | None
 ) -> tuple[np.ndarray | None, np.ndarray, str | None]:
-    """As `time_between`; a column of durations has no starts and no order of dates."""
+    """Return the starts, durations and date order; with a column of durations, only durations."""
     if "duration" not in own:
         columns = own["start"], own["end"]
         return time_between(table, columns, roles.date_order, roles.usual_date_order, mark)

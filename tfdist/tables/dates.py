@@ -23,7 +23,7 @@ _EPOCH = datetime.datetime(2000, 1, 1, tzinfo=datetime.UTC)
 # Dates that pass for numbers: 03.2019, 050131, and any above a spreadsheet's day numbers.
 _PART_OF_A_DATE = re.compile(r"[01][0-9]\.(19|20)[0-9]{2}|0[0-9]{5}")
 _LARGEST_NUMBER = 100_000
-# Outside them lie slips, and what programs write for no date: 1900-01-01, 9999-12-31.
+# Dates outside these are typos, or placeholders for no date: 1900-01-01, 9999-12-31.
 _EARLIEST, _LATEST = "1900-01-02", "2299-12-31"
 _FIX = "Write a whole date, such as 2024-03-31, or remove the row."
 
@@ -31,9 +31,10 @@ _FIX = "Write a whole date, such as 2024-03-31, or remove the row."
 def time_between(
     table: Table, columns: tuple[str, str], order: str | None, usual: str | None, mark: str
 ) -> tuple[np.ndarray, np.ndarray, str | None]:
-    """The starts, the durations, and the dates' order. Plain numbers keep their unit; else days.
+    """Return the starts, the durations between two columns, and the dates' order.
 
-    `order` is the user's word. `usual` is that of the training rows, and settles a doubt.
+    Dates give days, and plain numbers keep their unit. `order` is the one that the user gave.
+    `usual` is that of the training rows, and settles an ambiguity.
     """
     start, end = columns
     if holds_numbers(table, start) and holds_numbers(table, end) and not _has_date(table, start):
@@ -51,7 +52,7 @@ def time_between(
 
 
 def _has_date(table: Table, column: str) -> bool:
-    """20240331 and 31.03.2024 look like numbers too."""
+    """Return whether a column holds dates that look like numbers, as 20240331 or 31.03.2024."""
     cells = table.text(column).categories[:20]
     spelt = (cell for cell in cells if _DIGITS_ALONE.match(cell) or re.fullmatch(r"\d{8}", cell))
     return any(not math.isnan(_day(cell, order)) for cell in spelt for order in ORDERS)
@@ -71,7 +72,7 @@ def _read_dates(
     if usual in possible:
         possible = [usual]
     elif "dmy" in possible and all(re.match(r"\d+\. ?\d+\. ?\d{4}", cell) for cell in cells):
-        possible = ["dmy"]  # as every country that writes points has it
+        possible = ["dmy"]  # as in every country that writes dates with points
     order, *rivals = possible
     earliest, latest = (_day(limit, "ymd") for limit in (_EARLIEST, _LATEST))
     for column, days in zip(columns, readings[order], strict=True):
@@ -90,7 +91,7 @@ def _read_dates(
 
 
 def _day(cell: str, order: str, year_first: bool = False) -> float:
-    """Days since the epoch; NaN unless the cell is a whole date."""
+    """Return a date as days since `_EPOCH`, or NaN if the cell is not a complete date."""
     cell = _WEEKDAY.sub("", cell)
     try:
         if match := _DIGITS_ALONE.fullmatch(cell):
@@ -118,7 +119,8 @@ def _as_iso(match: re.Match[str], order: str) -> str:
 
 def _parse_words(cell: str, year_first: bool) -> datetime.datetime:
     cell = re.sub(r"(?<=[A-Za-z][0-9]{4}):", " ", cell)  # SAS's 31MAR2024:10:30:00
-    # The parser fills in what is missing, so a date is whole only if the filling does not matter.
+    # The parser fills in missing parts, so a date is complete only if two defaults give the same
+    # one.
     one, other = (
         parser.parse(cell, default=datetime.datetime(*filling), yearfirst=year_first)
         for filling in ((2000, 1, 1), (2004, 3, 3))
@@ -130,6 +132,6 @@ def _parse_words(cell: str, year_first: bool) -> datetime.datetime:
 
 
 def _past_year(two_digits: int) -> int:
-    """Follow-up lies in the past, so 75 is 1975."""
+    """Expand a two-digit year to the latest such year not in the future, so 75 is 1975."""
     this_year = datetime.date.today().year
     return this_year - (this_year - two_digits) % 100

@@ -1,4 +1,4 @@
-"""Read delimited text into a table, each row knowing its line."""
+"""Read delimited text into a table that records each row's line number."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def parse_table(text: str, source: str, expected: Sequence[str]) -> Table:
 
 
 def _find_header(text: str, expected: Sequence[str]) -> tuple[str, int]:
-    """Its delimiter and its line."""
+    """Return the header's delimiter and line number."""
     best, found = (0, 0), (",", 1)
     for delimiter in DELIMITERS:
         reader = csv.reader(
@@ -40,7 +40,7 @@ def _find_header(text: str, expected: Sequence[str]) -> tuple[str, int]:
 def _rows(
     text: str, delimiter: str, first_line: int, source: str
 ) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with the line on which it starts."""
+    """Yield each row that is not empty, after the number of the line on which it starts."""
     lines = itertools.islice(io.StringIO(text, newline=None), first_line - 1, None)
     # Strict, or a quote that is never closed would swallow the rows after it.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)

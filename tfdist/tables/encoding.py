@@ -25,7 +25,7 @@ _GENOTYPE = re.compile(r"(?:([a-z])/?\1)*", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Numeric:
-    """A standardised number, followed by a 0/1 mark of missing cells if training had any.
+    """A numeric feature: standardised, plus a 0/1 missing indicator if training had gaps.
 
     A skewed one is blended with its rank, so that its crowded end still shows differences:
     `weight` times the standardised number, plus `offsets` interpolated between `knots`.
@@ -109,7 +109,7 @@ class Numeric:
 
 @dataclass(frozen=True)
 class Categorical:
-    """One 0/1 column a level. A missing cell is the level ""; an unseen one sets no column."""
+    """A one-hot encoded feature. A missing cell is the level ""; an unseen level is all zeros."""
 
     name: str
     levels: list[str]
@@ -120,7 +120,7 @@ class Categorical:
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         known = np.full(len(cells.cat.categories), -1)
-        # Each key overlooks more than the last, and serves only if it still tells the levels apart.
+        # Match by ever looser keys, using each only if it still tells the levels apart.
         for key in (str, str.casefold, category_key, code_key):
             numbers = {key(level): number for number, level in enumerate(self.levels)}
             if len(numbers) == len(self.levels):
@@ -142,7 +142,7 @@ class Categorical:
 
 
 def in_one_spelling(name: str, cells: pd.Series) -> pd.Series:
-    """Give each category its commonest spelling."""
+    """Replace each category's variant spellings with its commonest one."""
     counts = {cell: count for cell, count in cells.value_counts().items() if count}
     spellings = sorted(counts, key=lambda cell: (counts[cell], cell))
     commonest = {category_key(cell): cell for cell in spellings}
@@ -199,7 +199,7 @@ def encode(features: list[Feature], rows: pd.DataFrame) -> np.ndarray:
 
 
 def places(features: list[Feature]) -> list[slice]:
-    """The columns of the matrix that each feature fills."""
+    """Return the slice of the matrix's columns that each feature fills."""
     ends = np.cumsum([feature.width for feature in features]).tolist()
     return [slice(end - feature.width, end) for feature, end in zip(features, ends, strict=True)]
 

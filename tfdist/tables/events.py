@@ -31,9 +31,10 @@ _CODES = "Write 0 for censored, and 1 for the event or 1, 2, ... for competing c
 
 @dataclass(frozen=True)
 class EventCoding:
-    """Cause number k, counted from 1, is `causes[k - 1]`.
+    """The meaning of an event column's values: censored, or one of the causes.
 
-    `values[k - 1]` are the cells that stand for it; run folders before format 3 have none.
+    Cause number k, counted from 1, is `causes[k - 1]`, and `values[k - 1]` are the cells that stand
+    for it. Run folders before format 3 have no `values`.
     """
 
     censored: list[str]
@@ -52,7 +53,7 @@ class EventCoding:
         return events
 
     def describe(self, events: np.ndarray | None = None) -> str:
-        """The reading in words, with the number of rows of each outcome if `events` are given."""
+        """Describe the coding in words, with each outcome's row count if `events` is given."""
         outcomes = [", ".join(self.censored) or "none", *map(str, self.causes)]
         for number, group in enumerate(self.values, start=1):
             if list(map(_key, group)) != [_key(outcomes[number])]:
@@ -70,7 +71,10 @@ class EventCoding:
 def learn_coding(
     table: Table, column: str, censored: Sequence[object], listed: Sequence[object], mark: str
 ) -> EventCoding:
-    """`listed` has the user's causes: each a value, NAME=VALUE+VALUE, or (name, values)."""
+    """Work out which values of an event column mean censored and which are causes.
+
+    `listed` has the user's causes: each a value, NAME=VALUE+VALUE, or (name, values).
+    """
     table.refuse(column, table.text(column) == "", "Say how the row ended, or remove it.")
     if holds_numbers(table, column) and not censored and not listed:
         numbers = read_numbers(table, column, mark, _CODES)
@@ -149,7 +153,7 @@ def _named(groups: list[tuple[str, list[str]]], where: str) -> tuple[list[Cause]
 
 
 def _group(entry: object, keys: list[str]) -> tuple[str, list[str]]:
-    """A cause's name and its values. A value of the column may itself have a "=" or a "+"."""
+    """Parse an entry into a cause's name and values. A value may itself contain "=" or "+"."""
     if isinstance(entry, tuple):
         return label(entry[0]), list(map(label, entry[1]))
     text = label(entry).strip()
@@ -161,7 +165,7 @@ def _group(entry: object, keys: list[str]) -> tuple[str, list[str]]:
 
 
 def _plainly_censored(keys: list[str]) -> list[str]:
-    """Nothing where that is in doubt."""
+    """Return the values that clearly mean censored, or none if that is in doubt."""
     if all(key.isdecimal() for key in keys):
         return ["0"] if "0" in keys or keys == ["1"] else []
     ends = [key for key in keys if _SAYS_CENSORED.fullmatch(key) or _SAYS_NO_EVENT.fullmatch(key)]
@@ -170,7 +174,7 @@ def _plainly_censored(keys: list[str]) -> list[str]:
 
 
 def _refuse_gap(table: Table, column: str, coding: EventCoding) -> None:
-    """A gap among the causes' numbers suggests a code for "unknown", such as 9."""
+    """Raise InputError if the causes' numbers have a gap, which suggests 9 for "unknown"."""
     gap = next(code for code in range(1, MAX_CAUSES + 2) if code not in coding.causes)
     beyond = table.map(column, lambda cell: int(_key(cell)) > gap)
     fix = f"If the other values are causes all the same, set {table.option('censored')} to 0."
@@ -191,7 +195,7 @@ def _how(table: Table, lead: str) -> str:
 
 
 def _key(value: object) -> str:
-    """The same for every spelling of a value: "1.0", "Yes" and True are all "1"."""
+    """Normalize an event value, so that "1.0", "Yes" and True all become "1"."""
     text = fold(label(value))
     if whole := re.fullmatch(r"\+?([0-9]{1,9})([.,]0*(e\+0+)?)?", text):
         return str(int(whole[1]))

@@ -1,4 +1,4 @@
-"""Read a table from delimited text, an Excel workbook or a Parquet file, as its name says."""
+"""Read a table from delimited text, an Excel workbook or a Parquet file, by its extension."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SMALLER = "Use fewer rows or columns, or load it yourself and pass it to DeepHi
 
 
 def read_table(path: Path, expected: Sequence[str], sheet: str | None = None) -> Table:
-    """The `expected` column names reveal the delimiter, the sheet and the header's row."""
+    """Read a table, using the `expected` column names to find its delimiter, sheet and header."""
     if not path.is_file():
         raise InputError(
             f"There is no file {path}. --data takes a CSV, TSV, Excel or Parquet file."
@@ -71,7 +71,7 @@ def _read_workbook(path: Path, expected: Sequence[str], wanted: str | None) -> T
 def _find_sheet(
     book: pd.ExcelFile, path: Path, expected: Sequence[str], wanted: str | None
 ) -> tuple[str, int]:
-    """Its name, and the index of its header."""
+    """Return the name of the sheet to read, and the index of its header row."""
     found = {}
     for name in book.sheet_names:
         if wanted is None or name.casefold() == wanted.casefold():
@@ -98,7 +98,7 @@ def _sheet_rows(book: pd.ExcelFile, name: str, count: int | None = None) -> list
 
 
 def _error_texts(book: pd.ExcelFile, name: str, places: list[list[int]]) -> list[str]:
-    """What the spreadsheet shows at each (row, column), such as #N/A or #DIV/0!."""
+    """Return the error that the spreadsheet shows at each (row, column), such as #DIV/0!."""
     if book.engine == "xlrd":
         from xlrd import error_text_from_code
 

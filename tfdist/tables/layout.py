@@ -1,4 +1,4 @@
-"""Find the header among rows as people lay them out, and make a table of the rows below it."""
+"""Find the header row, which may lie below titles or notes, and make a table of the rest."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ HEADER_WITHIN_ROWS = 50
 
 
 def header_score(row: Iterable[str], expected: Sequence[str]) -> tuple[int, int]:
-    """The header is the first row with all the expected names; or the one with the most of them,
-    and then with the most cells."""
+    """Score a row as a candidate header; the first row with the highest score wins.
+
+    More of the expected names score higher. Among rows that lack some, so do more cells.
+    """
     names = [fold(cell) for cell in row if cell.strip()]
     wanted = {fold(name) for name in expected}
     found = len(wanted.intersection(names))
@@ -30,7 +32,7 @@ def require_narrow(source: str, columns: int) -> None:
 
 
 def from_rows(rows: Iterator[tuple[int, list[Any]]], source: str, delimiter: str = "") -> Table:
-    """`rows` are numbered and not empty, and begin with the header. A sheet has no delimiter."""
+    """Make a table from numbered, non-empty rows, the header first. A sheet has no delimiter."""
     place = "line" if delimiter else "row"
     quotes = f", or put quotes round a cell that contains {delimiter!r}" if delimiter else ""
     header_line, header = next(rows, (0, []))

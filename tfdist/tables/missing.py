@@ -17,7 +17,7 @@ _MIN_ROWS = 20
 
 
 def check_codes(table: Table, codes: Iterable[str]) -> None:
-    """Refuse a COLUMN=CODE whose column the table lacks, since it would match nothing."""
+    """Raise InputError for a COLUMN=CODE whose column the table lacks."""
     for entry in codes:
         name, equals, _ = entry.partition("=")
         if equals and re.search(r"\w", name) and _split(table, entry)[0] is None:
@@ -30,7 +30,7 @@ def check_codes(table: Table, codes: Iterable[str]) -> None:
 def without_codes(table: Table, codes: Sequence[str], features: Collection[str]) -> Table:
     """Empty the cells that hold a code. CODE applies to `features`, and COLUMN=CODE to one column.
 
-    A bare code spares the outcomes, because 999 is also a fair number of days.
+    A bare code does not apply to the outcomes, because 999 is also a plausible number of days.
     """
     if not codes:
         return table
@@ -48,12 +48,12 @@ def without_codes(table: Table, codes: Sequence[str], features: Collection[str])
 
 
 def has_no_codes(table: Table, codes: Iterable[str], column: str) -> bool:
-    """Whether the user has said, with a bare COLUMN=, that all its numbers are real."""
+    """Return whether the user has said, with a bare COLUMN=, that all its numbers are real."""
     return any(_split(table, entry) == (column, "") for entry in codes)
 
 
 def far_off_codes(values: np.ndarray) -> np.ndarray:
-    """Mark the numbers that are spelt like a code and lie far from the rest of their column."""
+    """Return a mask of the numbers that look like missing codes and lie far from the rest."""
     distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     # The test of spelling is slow, and a code has one decimal or two at most.
     is_code = np.round(distinct, 2) == distinct
@@ -70,7 +70,7 @@ def far_off_codes(values: np.ndarray) -> np.ndarray:
 
 
 def _split(table: Table, entry: str) -> tuple[str | None, str]:
-    """The column that an entry is for, if it names one, and its code."""
+    """Split an entry into its column, or None if it names none, and its code."""
     for equals in re.finditer("=", entry):
         if (column := table.spelling(entry[: equals.start()])) is not None:
             return column, entry[equals.end() :].strip()

@@ -37,7 +37,7 @@ _MEANT_AS_NUMBER = re.compile(
 
 
 def holds_numbers(table: Table, column: str) -> bool:
-    """Whether half of its filled cells are meant as numbers, or all but a few distinct texts."""
+    """Return whether half the filled cells look like numbers, or all but a few distinct ones."""
     if table.is_typed(column):
         return True
     cells = table.text(column)
@@ -49,7 +49,7 @@ def holds_numbers(table: Table, column: str) -> bool:
 
 
 def decimal_mark(table: Table, columns: Iterable[str], usual: str | None = None) -> str:
-    """The mark that these columns show. "1,5" shows a comma; "1,500" shows nothing.
+    """Return the decimal mark that these columns use. "1,5" shows a comma; "1,500" is ambiguous.
 
     `usual` is the mark that the training rows had.
     """
@@ -83,7 +83,7 @@ def _mark_shown(cell: str) -> str:
 
 
 def read_numbers(table: Table, column: str, mark: str, fix: str) -> np.ndarray:
-    """The column as floats, with NaN for a missing cell. Any other cell is refused."""
+    """Return a column as floats, with NaN if missing. Raise InputError for any other text."""
     values = _parse(table, column, mark)
     table.refuse(column, np.isinf(values), f"That is not a plain number. {fix}")
     return values
@@ -92,9 +92,10 @@ def read_numbers(table: Table, column: str, mark: str, fix: str) -> np.ndarray:
 def read_measurements(
     table: Table, columns: Iterable[str], mark: str, fix: str, codes: Sequence[str] | None = None
 ) -> dict[str, np.ndarray]:
-    """`read_numbers` for many columns, with one refusal that lists what is wrong in all of them.
+    """Read several columns as `read_numbers` does, with one error for the problems of all.
 
-    Given the user's missing `codes`, it also refuses far-off numbers that look like further ones.
+    If the user's missing `codes` are given, outliers that look like other such codes are errors
+    too.
     """
     numbers = {column: _parse(table, column, mark) for column in columns}
     problems, suspect = [], None
@@ -119,7 +120,7 @@ def read_measurements(
 
 
 def _parse(table: Table, column: str, mark: str) -> np.ndarray:
-    """With infinity for a cell that is no number."""
+    """Return a column as floats, with NaN if missing and infinity for a cell that is no number."""
     if table.is_typed(column):
         return table.cells[column].to_numpy(np.float64)
     return table.map(column, functools.partial(_to_float, mark=mark))

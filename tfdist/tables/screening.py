@@ -1,4 +1,4 @@
-"""Warn of features that would score well in a study and be useless for a new subject."""
+"""Warn of identifiers and leaked outcomes: features that score well but predict nothing new."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NAMED_AS_ID = re.compile(
     r"\b(uid|mrn|sno|unnamed|(p|pat|patient|pt|case|record|study|u?subj|subject)?id)\b"
     r"|^(index|patient|participant|subject|record)$|[a-z] ?(no|nr|number)$"
 )
-# The chance below which a pattern is taken to be no accident, even among thousands of columns.
+# The log probability below which a pattern is not chance, even among thousands of columns.
 _NO_ACCIDENT = math.log(1e-12)
 
 
@@ -60,7 +60,7 @@ def _follows_outcome(cells: pd.Series, time: np.ndarray, had_event: np.ndarray) 
     known = ~np.isnan(values)
     if known.sum() < MIN_ROWS:
         return None
-    # Small whole numbers also meet by chance, as they do when the rows are shifted.
+    # Small whole numbers also match by chance, so subtract the matches with shifted rows.
     if np.mean(values == time) - np.mean(values == np.roll(time, 1)) > 0.15:
         return f"it equals the duration in {np.mean(values == time):.0%} of the rows"
     ranks, time_ranks = (pd.Series(each[known]).rank().to_numpy() for each in (values, time))

@@ -35,7 +35,7 @@ def assign_parts(
     causes: Sequence[object],
     seed: int,
 ) -> np.ndarray:
-    """The parts that the column names; those that it leaves open are drawn by the seed.
+    """Return each row's part: from `column` if there is one, and otherwise drawn by `seed`.
 
     `subjects` numbers each row's subject from 0. All the rows of a subject get one part.
     """
@@ -72,7 +72,7 @@ def assign_parts(
 
 
 def _hold_out(parts: np.ndarray, part: str, events: np.ndarray, rng: np.random.Generator) -> None:
-    """Move a share of each outcome's training subjects, so that a rare cause is in every part."""
+    """Move a share of each outcome's training subjects to `part`, so it gets rare causes too."""
     for event in np.unique(events):
         drawn = rng.permutation(np.flatnonzero((parts == TRAIN) & (events == event)))
         parts[drawn[: round(HELD_OUT_SHARE * len(drawn))]] = part

@@ -1,4 +1,4 @@
-"""Tell which rows belong to one subject, so that no split or resample parts them."""
+"""Tell which rows belong to one subject, so that no split or resample separates them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LEAK = "Rows of one subject among both the training and the test rows would inf
 
 
 def read_ids(table: Table, column: str) -> np.ndarray:
-    """Each row's identifier, in one spelling."""
+    """Return each row's identifier, normalized for case and spacing."""
     cells = table.verbatim(column)
     table.refuse(column, cells == "", "Give every row the identifier of its subject.")
     return np.array([fold(cell) for cell in cells.categories], object)[cells.codes]
@@ -30,7 +30,7 @@ def read_ids(table: Table, column: str) -> np.ndarray:
 def refuse_unnamed_subjects(
     table: Table, columns: Iterable[str], features: pd.DataFrame, outcomes: np.ndarray
 ) -> None:
-    """With no identifier given, refuse a table whose rows are plainly not a subject each."""
+    """Raise InputError if no `id` was given but subjects clearly have several rows."""
     option = table.option("id")
     for name in (name for name in columns if _NAMED_AS_SUBJECT.fullmatch(fold(name))):
         cells = table.text(name)
@@ -63,7 +63,7 @@ def refuse_start_stop(
     durations: np.ndarray,
     starts: np.ndarray | None,
 ) -> None:
-    """Refuse rows that cut one subject's follow-up into intervals, as R's Surv(start, stop) does.
+    """Raise InputError if rows cut a subject's follow-up into intervals: R's Surv(start, stop).
 
     `starts` are the rows' first days. Without them, any column of numbers may hold the starts.
     """
@@ -92,7 +92,7 @@ def refuse_start_stop(
 def _chained(
     subject: np.ndarray, start: np.ndarray, stop: np.ndarray, gaps: tuple[int, ...], least: int
 ) -> bool:
-    """Whether most rows begin where their subject's previous row stops."""
+    """Return whether most rows begin where their subject's previous row stops."""
     order = np.lexsort((start, subject))
     earlier, later = order[:-1], order[1:]
     paired = subject[earlier] == subject[later]
@@ -102,7 +102,7 @@ def _chained(
 
 
 def _as_numbers(table: Table, column: str) -> np.ndarray:
-    """NaN for any other cell, since a column that is dropped may hold anything."""
+    """Return a column as floats, with NaN for any text, since a dropped one may hold anything."""
     if table.is_typed(column):
         return table.cells[column].to_numpy(np.float64)
     cells = table.verbatim(column)
@@ -111,7 +111,7 @@ def _as_numbers(table: Table, column: str) -> np.ndarray:
 
 
 def outcome_of_subjects(subjects: np.ndarray, events: np.ndarray) -> np.ndarray:
-    """For subjects numbered from 0, the outcome to stratify by: the highest of their events."""
+    """Return the outcome by which to stratify each subject: the highest of its event codes."""
     outcomes = np.zeros(subjects.max() + 1, int)
     np.maximum.at(outcomes, subjects, events)
     return outcomes

@@ -1,4 +1,4 @@
-"""Named columns of cells, each knowing its row, whatever they were read from."""
+"""A table of named columns, from any source, that can say where each cell came from."""
 
 from __future__ import annotations
 
@@ -25,8 +25,11 @@ _MOST_LISTED = 20
 
 @dataclass(frozen=True)
 class Table:
-    """A column holds numbers if its source typed it so, and else trimmed text. Text is a pandas
-    categorical, so that each distinct cell is parsed once. The index says where each row is."""
+    """Named columns of cells, with an index that gives each row's place in the source.
+
+    A column holds numbers if its source typed it so, and otherwise trimmed text. Text is a pandas
+    categorical, so that each distinct cell is parsed once.
+    """
 
     source: str
     cells: pd.DataFrame
@@ -36,7 +39,7 @@ class Table:
     from_file: bool = True
 
     def find(self, name: object, hint: str) -> str:
-        """The table's own spelling of a column name."""
+        """Return the table's own spelling of a column name, or raise InputError with `hint`."""
         if (found := self.spelling(name)) is not None:
             return found
         columns = list(self.cells.columns)
@@ -53,7 +56,7 @@ class Table:
         return matches[0] if len(matches) == 1 else None
 
     def option(self, name: str) -> str:
-        """An option, as whoever passed this table would write it."""
+        """Spell an option for an error message: "--name" for a file, "name=" for a frame."""
         return f"--{name}" if self.from_file else f"{name}="
 
     def is_typed(self, column: str) -> bool:
@@ -64,7 +67,7 @@ class Table:
         return as_text(cells) if self.is_typed(column) else cells.array
 
     def text(self, column: str) -> pd.Categorical:
-        """With "" for every way of saying that a value is missing, and numbers in ASCII."""
+        """Return a column as text, with "" for every spelling of missing, and numbers in ASCII."""
         cells = self.verbatim(column)
         if errors := [cell for cell in cells.categories if _FORMULA_ERROR.fullmatch(cell)]:
             fix = f"Correct or empty the cell, or name it as missing with {self.option('na')}."
@@ -76,12 +79,12 @@ class Table:
         return np.array([function(cell) for cell in cells.categories])[cells.codes]
 
     def refuse(self, column: str, wrong: np.ndarray, problem: str) -> None:
-        """Raise for the cells that `wrong` marks, if it marks any."""
+        """Raise InputError that names the cells which `wrong` marks, if it marks any."""
         if wrong.any():
             raise InputError(f"{self.locate(column, wrong)} {problem}")
 
     def locate(self, column: str, marked: np.ndarray) -> str:
-        """A sentence with each distinct value that is marked, and the first place that has it."""
+        """Return a sentence that lists each distinct marked value and where it first occurs."""
         cells = self.cells[column][marked]
         text = pd.Series(as_text(cells), cells.index)
         firsts, counts = text[~text.duplicated().to_numpy()], text.value_counts()
@@ -100,7 +103,7 @@ class Table:
         return f'{self.source}, {first_place(cells)}: column "{column}" {verb} {listed}.'
 
     def locate_first(self, column: str, marked: np.ndarray) -> str:
-        """For a cell that is an example, and no fault in itself."""
+        """Return `locate`'s sentence for only the first marked cell, as an example."""
         return self.locate(column, np.arange(len(marked)) == np.argmax(marked))
 
 
@@ -138,7 +141,7 @@ def as_text(cells: Any) -> pd.Categorical:
 
 
 def label(cell: object) -> str:
-    """A cell as text. Numbers are written so that no decimal mark can misread them."""
+    """Return a cell as text. Numbers are written so that their decimal mark is unambiguous."""
     if isinstance(cell, datetime.date):
         return cell.isoformat().removesuffix("T00:00:00")
     if isinstance(cell, numbers.Real | Decimal) and not isinstance(cell, numbers.Integral):
@@ -159,17 +162,17 @@ def require_distinct(source: str, names: Iterable[str]) -> None:
 
 
 def fold(name: str) -> str:
-    """A name without the differences of case and spacing that people do not see as differences."""
+    """Normalize a name's case, spacing, underscores and Unicode form, for comparison."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def category_key(cell: str) -> str:
-    """The same for "Drug", "DRUG", "drug." and their full-width forms."""
+    """Normalize a category, so that "Drug", "DRUG", "drug." and full-width forms are equal."""
     return fold(cell).rstrip(". \u3002") or cell
 
 
 def code_key(cell: str) -> str:
-    """`category_key`, and the same for "1", "1.0" and "true", which programs write for one code."""
+    """Normalize a code as `category_key` does, and also make "1", "1.0" and "true" equal."""
     key = category_key(cell).replace("\u2212", "-")
     if number := re.fullmatch(r"(-?[0-9]+)[.,]([0-9]*?)0*", key):
         return f"{number[1]}.{number[2]}".removesuffix(".")
