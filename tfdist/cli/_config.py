@@ -165,7 +165,7 @@ TASKS: dict[str, type[AnyConfig]] = {
 
 
 def find_config(given: str) -> Path:
-    """A file, or else the name of a bundled config, such as "deephit" or "gpt/124m"."""
+    """Return the path of a config file, or of a bundled one such as "deephit" or "gpt/124m"."""
     path, package = Path(os.path.expanduser(given)), Path(__file__).parents[1]
     if path.is_file():
         return path
@@ -183,7 +183,10 @@ def find_config(given: str) -> Path:
 
 
 def read_config(path: Path, overrides: Mapping[str, tuple[str, object]]) -> AnyConfig:
-    """`overrides` maps a dotted key to the flag that sets it and the flag's value."""
+    """Read and check a config file, and apply the command line's overrides.
+
+    `overrides` maps a dotted key to the flag that sets it and the flag's value.
+    """
     given = read_yaml(path, "config", "configs/deephit.yaml")
     task = given.get("task", "survival")
     if "task" not in given and isinstance(given.get("model"), str):

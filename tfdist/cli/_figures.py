@@ -102,7 +102,7 @@ def explanations(
 def _by_risk(
     test: Cohort, curves: survival.Curves, cause: int | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[str]]:
-    """Times, and each third's predicted and observed incidence and its label."""
+    """Split the rows in thirds by risk; return times, predicted and observed curves, labels."""
     own, times = curves.of_cause(cause), curves.steps(4)
     thirds = zip(_THIRDS, np.array_split(np.argsort(own.risk()), 3), strict=True)
     groups = {label: rows for label, rows in thirds if rows.size}
@@ -116,7 +116,11 @@ def _by_risk(
 
 
 def _figure(draw: Callable[..., Any], caption: str) -> str:
-    """As an image, in which nothing can run. Text stays text, and gets the browser's fonts."""
+    """Draw a plot and return it as an HTML figure.
+
+    The SVG is embedded as an image, so no script in it can run. Its text stays text, and gets the
+    browser's fonts.
+    """
     style: Any = {"svg.fonttype": "none", "svg.hashsalt": "tfdist", "text.usetex": False}
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

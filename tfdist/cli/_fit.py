@@ -26,7 +26,7 @@ NA_HELP = "Codes for a missing feature, in any column or in one: 999,Unknown,sta
 def define_list(
     name: str, default: None, text: str, flag_values: flags.FlagValues, kind: type = str
 ) -> None:
-    """Given twice, it lists both values: absl's own list would keep only the last."""
+    """Define a list flag that accumulates when repeated. absl's own keeps only the last value."""
 
     class Growing(flags.Flag):
         def _parse(self, argument: Any) -> Any:

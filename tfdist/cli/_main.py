@@ -44,7 +44,7 @@ EXTRA_OF_MODULE = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `tfdist` with these arguments (by default the process's) and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # it may lack the letters of a cause's name
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may not cover a cause's name
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
@@ -88,7 +88,7 @@ def _dispatch(arguments: list[str]) -> bool:
         print(_help(command, values))
         return True
     _parse(values, arguments)
-    # Under a launcher the chief speaks for all, but a doctor speaks of its own host.
+    # Under a launcher only rank 0 prints, except that each rank's doctor reports on its own host.
     output = sys.stdout if tfdist.is_chief() else sys.stderr if name == "doctor" else io.StringIO()
     # Progress, and whatever a user's own model prints, must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr if values.json and output is sys.stdout else output):

@@ -52,7 +52,7 @@ def of_study(config: SurvivalConfig, study: Study) -> dict[str, Any]:
 
 
 def _by_name(names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
-    """A score gets a list with one value for each cause, or one value if it is for any cause."""
+    """Group scores by name: a list with a value per cause, or one value if it covers all causes."""
     named: dict[str, Any] = {}
     for name, value in zip(names, map(_or_none, values), strict=True):
         named[name] = value if name == "integrated_brier" else [*named.get(name, ()), value]
@@ -76,5 +76,5 @@ def _horizons(table: pd.DataFrame, column: str, prefix: str) -> Iterator[dict[st
 
 
 def _or_none(value: Any) -> Any:
-    """Return a number or an interval as JSON, which has no NaN."""
+    """Convert a number or an interval for JSON, with None in place of NaN."""
     return None if math.isnan(np.sum(value)) else np.asarray(value).tolist()

@@ -19,7 +19,7 @@ from tfdist.tables.files import read_table
 from tfdist.tables.missing import check_codes
 from tfdist.tables.table import Table
 
-# Where a spreadsheet would begin a formula. Some also cut a line at each semicolon.
+# Matches where a spreadsheet would begin a formula. Some also split a line at each semicolon.
 _FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff1d\uff0b\uff0d\uff20])')
 
 
@@ -30,7 +30,7 @@ def predictions(
     times: list[float] | None,
     given: flags.FlagValues,
 ) -> pd.DataFrame:
-    """One row of curves for each row of the table."""
+    """Return a table of predicted curves, with a row for each row of the file `data`."""
     try:
         columns = encoding.holds_numbers(encoding.from_json(manifest["features"]))
         trained_id = manifest.get("columns", {}).get("id")

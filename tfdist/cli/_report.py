@@ -19,7 +19,7 @@ from tfdist.survival._fitted import Fitted
 from tfdist.survival._horizon_scores import ALL_ROWS
 from tfdist.tables.cohort import Cohort
 
-# An explanation predicts its rows again for every column and shuffle.
+# Limits on the explanation, which predicts its rows again for every column and shuffle.
 _EXPLAINED_ROWS, _EXPLAINED_COLUMNS, _SHUFFLES = 1000, 100, 3
 # Each score's title, and whether more of it is better.
 _SCORES = {
@@ -61,7 +61,7 @@ figure { margin: 0 } img { width: 100% }
 
 
 class Judged(NamedTuple):
-    """The scored rows with their curves, and a model to explain with rows it has not seen."""
+    """What a report shows: scored rows with their curves, and a model with rows it has not seen."""
 
     rows: Cohort
     curves: survival.Curves
@@ -184,11 +184,11 @@ def _explanation(config: SurvivalConfig, fitted: Fitted, test: Cohort) -> str:
             f'<p class="note">This is left out above {_EXPLAINED_COLUMNS} features. In Python, use '
             "DeepHitEstimator.load and its permutation_importance.</p>"
         )
-    # Evenly through the order of outcomes, so that the sample has the events in proportion.
+    # Sample at even steps in order of outcome, to keep the events in proportion.
     step = -(-len(test) // _EXPLAINED_ROWS)
     rows = test[np.lexsort((test.durations, -test.events))[::step]]
     time = max(config.times, default=float(np.median(test.durations)))
-    with warnings.catch_warnings(action="ignore"):  # scoring the test rows has given them
+    with warnings.catch_warnings(action="ignore"):  # scoring the test rows has already warned
         try:
             importance = permutation_importance(fitted, rows, _SHUFFLES, config.seed)
             pictures = "".join(_figures.explanations(fitted, rows, importance, time))

@@ -16,7 +16,7 @@ _NEWER_KEYS = {"causes", "entry", "folds", "na", "subgroups", "times", "weights"
 
 
 def checkpoints_for(folder: Path, config: Config) -> Path:
-    """A folder for this config and these data alone, so that nothing else resumes from it."""
+    """Return a checkpoint folder named by a hash of the config and data, for this run alone."""
     settings = dataclasses.asdict(config)
     del settings["strategy"], settings["cpu_devices"]
     for section in (settings, settings["data"]):
@@ -38,7 +38,10 @@ def checkpoints_for(folder: Path, config: Config) -> Path:
 
 
 def discard(checkpoints: Path) -> None:
-    """Once a run is over, the same command must train anew: its model's code may have changed."""
+    """Delete a finished run's checkpoints.
+
+    The same command must then train anew, since the model's code may have changed.
+    """
     for of_fold in checkpoints.glob("run-*"):
         discard(of_fold)
     for path in checkpoints.glob("checkpoint-*.tfdist"):

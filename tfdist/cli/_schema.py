@@ -32,7 +32,10 @@ class Rule:
 
 
 def build(section: type[T], given: object, locate: Callable[[str], str], prefix: str = "") -> T:
-    """`locate` turns a dotted key into the words that tell the user where it was set."""
+    """Return the dataclass `section` built from a mapping, or raise InputError for a bad key.
+
+    `locate` turns a dotted key into the words that tell the user where it was set.
+    """
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise InputError(f"{locate(prefix[:-1])} must hold keys with values; got {_show(given)}.")
@@ -55,7 +58,7 @@ def build(section: type[T], given: object, locate: Callable[[str], str], prefix:
 
 
 def _nearest_key(name: object, hints: dict[str, Any]) -> str:
-    """The likeliest slips are a misspelling, and the right key at the wrong depth."""
+    """Return a hint for an unknown key: the section it belongs under, or a near spelling."""
     for section, hint in hints.items():
         if dataclasses.is_dataclass(hint) and name in typing.get_type_hints(hint):
             return f' It belongs under "{section}".'

@@ -34,7 +34,7 @@ def train(config: SurvivalConfig, checkpoints: Path) -> _training.Trained:
         metrics |= {
             "causes": fitted.coding.causes,
             "epochs": len(fitted.history["loss"]),
-            # A rank has no plan of a model that another has trained.
+            # A rank has no plan for a model that another rank trained.
             "plan": plan.headline if plan else "tfdist: on another rank",
         }
         for cause, score in zip(fitted.coding.causes, metrics["c_td"], strict=True):
@@ -48,7 +48,7 @@ def train(config: SurvivalConfig, checkpoints: Path) -> _training.Trained:
 
 
 def untrained(config: SurvivalConfig, backend: str | None) -> tuple[Any, Any, int]:
-    """The model that `train` hands to `tfdist.fit`, its training rows, and their number."""
+    """Return the model that `train` would fit, its training data, and the number of rows."""
     cohort, parts = read_subjects(config.data, config.seed)
     training, validation, _ = (cohort[parts == part] for part in PARTS)
     estimator = _estimator(config, backend)
@@ -130,7 +130,7 @@ def _chosen(config: SurvivalConfig) -> dict[str, Any]:
 
 
 def read_subjects(data: TableData, seed: int) -> tuple[Cohort, np.ndarray]:
-    """The subjects, and the part that each of them belongs to."""
+    """Return the cohort, and whether each row is for training, validation or test."""
     table, cohort = _read(data)
     outcomes = cohort.events, cohort.subjects, cohort.coding.causes
     return cohort, assign_parts(table, data.split, *outcomes, seed)
@@ -156,7 +156,7 @@ def _open(data: TableData, roles: Roles) -> Table:
 
 @contextlib.contextmanager
 def _noting_warnings() -> Iterator[list[str]]:
-    """They are still shown. The report repeats them for readers who did not see the run."""
+    """Yield a list that collects tfdist's warnings for the report. They are still shown."""
     noted, show = [], warnings.showwarning
 
     def note(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:

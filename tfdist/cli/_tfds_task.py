@@ -44,7 +44,7 @@ def train(config: TfdsConfig, checkpoints: Path) -> _training.Trained:
 
 
 def untrained(config: TfdsConfig, backend: str | None) -> tuple[Any, Any, int]:
-    """The model, a batch of its training rows, and how many of those there are."""
+    """Return the model, a batch of its training data, and the number of training rows."""
     build_model, builder, keys = _prepare(config, backend)
     from tfdist.data.batch import Batch
 
@@ -56,7 +56,10 @@ def untrained(config: TfdsConfig, backend: str | None) -> tuple[Any, Any, int]:
 
 
 def _prepare(config: TfdsConfig, backend: str | None = None) -> tuple[Any, Any, tuple[Any, Any]]:
-    """With a function that builds the model, so that the splits can be checked first."""
+    """Return a function that builds the model, the TFDS builder, and the (inputs, target) keys.
+
+    The model is not built yet, so that the splits can be checked first.
+    """
     data, spec = config.data, config.model
     if spec.function is None:
         raise InputError('The config needs model.function, written "module:function".')

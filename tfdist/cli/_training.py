@@ -12,7 +12,7 @@ from tfdist.cli._config import Config
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
-    """What a task hands back. `manifest` is whatever prediction needs besides the model."""
+    """The result of a task. `manifest` is whatever prediction needs besides the model."""
 
     model: Any
     metrics: dict[str, Any]
@@ -21,7 +21,7 @@ class Trained:
 
 
 def start(config: Config, backend: str | None = None) -> None:
-    """Call before anything imports Keras: devices cannot be arranged afterwards."""
+    """Set up the devices and the seed. Call it before anything imports Keras."""
     tfdist.setup(config.cpu_devices, backend)
     import keras
 
@@ -38,7 +38,7 @@ def fit(
     validation_data: Any,
     **arguments: Any,
 ) -> dict[str, Any]:
-    """Train, and return the facts of the run that belong beside its scores."""
+    """Train, and return the number of epochs and the plan's headline, for the metrics."""
     from tfdist.stopping import require_finite_loss, stopping_callbacks
 
     patience = None if validation_data is None else config.training.patience

@@ -16,7 +16,10 @@ from tfdist.errors import InputError, did_you_mean
 
 
 def import_function(reference: str, folder: str, key: str) -> Callable[..., Any]:
-    """`reference` is "module:function", or "file.py:function" from `folder`; `key` holds it."""
+    """Import "module:function", or "file.py:function" relative to `folder`.
+
+    `key` is the config key that holds `reference`, for error messages.
+    """
     place, _, name = reference.rpartition(":")
     if place.endswith(".py"):
         module = _run_file(Path(os.path.abspath(Path(folder, os.path.expanduser(place)))), key)
@@ -74,12 +77,12 @@ def _run_file(path: Path, key: str) -> ModuleType:
 
 
 def _search_first(*folders: str) -> None:
-    """They stay on the path, since a module may import its neighbours when it is called."""
+    """Put folders first on `sys.path` for good, since a function may import when it is called."""
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
 
 
 def _failure(action: str, error: Exception, module_name: str) -> InputError:
-    """In place of a traceback, the last line reached in the user's module."""
+    """Return an error that names the last line reached in the user's module, not a traceback."""
     places = [
         f" at {frame.f_code.co_filename}, line {line}"
         for frame, line in traceback.walk_tb(error.__traceback__)

@@ -1,4 +1,4 @@
-"""Every strategy that runs on this hardware, beside stock Keras: the same model, and how fast."""
+"""Comparing each strategy that runs here with stock Keras, for the same result and for speed."""
 
 from __future__ import annotations
 
@@ -63,9 +63,7 @@ def verify(
                 distance = speed = None
                 try:
                     record = _train(fit, name, size, hardware)
-                except (
-                    Exception
-                ) as error:  # a driver raises anything, and the other runs still tell
+                except Exception as error:  # a driver may raise anything; go on with the other runs
                     result, cause = "failed", f"raised {type(error).__name__}: {error}".rstrip(".")
                 else:
                     distance, speed = record.distance_to(expected), record.rows_per_second
@@ -88,7 +86,7 @@ def verify(
 
 
 def runnable_strategies(hardware: Hardware) -> list[str]:
-    """Return those that train one model on this hardware; under a launcher, on all its ranks."""
+    """Return the strategies that can train one model here; under a launcher, on all its ranks."""
 
     def runs(strategy: str) -> bool:
         try:
@@ -112,7 +110,7 @@ def _chosen(hardware: Hardware, only: Sequence[str] | None) -> Sequence[str]:
 
 
 class _Record(keras.callbacks.Callback):
-    """The loss and the weights after the first epoch, and the speed of the fastest epoch."""
+    """A callback that records the first epoch's loss and weights, and the best epoch's speed."""
 
     def __init__(self, rows: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The models of `tfdist doctor --verify`. Each has something that data parallelism gets wrong."""
+"""The models of `tfdist doctor --verify`. Each has a part that naive data parallelism breaks."""
 
 from __future__ import annotations
 
