@@ -1,4 +1,4 @@
-"""Which backend to load, before any is."""
+"""Choosing which Keras backend to load."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from tfdist.hardware.description import Hardware
 
 
 def choose_backend(machine: Hardware) -> str:
-    """The one that is built for the accelerator; TensorFlow, Keras's default, in a tie."""
+    """Return the installed backend that is built for the accelerator; in a tie, TensorFlow."""
     installed, kind = machine.builds.backends, machine.present
     if not installed:
         package = {"TPU": '"jax[tpu]"', "GPU": '"tensorflow[and-cuda]"', None: "tensorflow"}[kind]

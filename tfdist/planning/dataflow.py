@@ -13,9 +13,9 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-# A view shares its input's memory. Cheap element-wise work may be repeated in each reader; costly
-# work is fused into a sole reader only, as is lengthy work, such as the polynomial for an error
-# function. A reduction can take in such work; a kernel cannot.
+# How an operation fuses. A view shares its input's memory. Cheap element-wise work may be repeated
+# in each reader. Costly work fuses only into a sole reader, as does lengthy work, such as the
+# polynomial for an error function. A reduction can absorb such work; a kernel cannot.
 Kind = Literal["view", "cheap", "costly", "lengthy", "reduction", "kernel"]
 _ELEMENT_WISE = ("cheap", "costly", "lengthy")
 _FUSING = (*_ELEMENT_WISE, "reduction")
@@ -26,7 +26,7 @@ _ON_A_GPU: dict[Kind, Kind] = {"costly": "cheap"}
 
 
 class Growth(NamedTuple):
-    """An amount as a function of the rows. Pairs of rows come from a loss that couples them."""
+    """An amount as a quadratic in the number of rows. `per_pair` comes from pairwise losses."""
 
     fixed: float = 0
     per_row: float = 0
@@ -44,19 +44,19 @@ class Operation:
     kind: Kind
     inputs: list[Value]
     outputs: list[Value]
-    # Of matrix products and convolutions; other arithmetic hides behind its memory traffic.
+    # Only matrix products and convolutions count; other arithmetic is bound by memory traffic.
     flops: float = 0
     # How many kernels it stands for: a loop is many.
     launches: int = 1
-    # Bytes that XLA needs beside it on a CPU, where it has no kernel of its own for this.
+    # Extra bytes that XLA needs on a CPU, where it has no dedicated kernel for this operation.
     cpu_scratch: int = 0
-    # And on a GPU, where the gradient of a max pooling reads a copy of the input.
+    # Extra bytes on a GPU, where the gradient of a max pooling reads a copy of the input.
     gpu_scratch: int = 0
 
 
 @dataclass
 class Dataflow:
-    """A step, traced with a number of rows that divides none of the model's own sizes."""
+    """A step's graph, traced with a number of rows that divides none of the model's own sizes."""
 
     rows: int
     weights: list[Value]
@@ -67,11 +67,14 @@ class Dataflow:
 
 
 class Use(NamedTuple):
-    """The forward pass from one weight's first use to the next one's; amounts are for a row."""
+    """The part of the forward pass from one weight's first use to the next's.
+
+    Amounts are per row.
+    """
 
     weight: int
     flops: float
-    # Bytes kept for the backward pass, and bytes that the work before this one hands on.
+    # Bytes kept for the backward pass, and bytes received from the part before this one.
     kept: float
     received: float
     # Weights that it reads and that were first used earlier.
@@ -82,23 +85,27 @@ class Use(NamedTuple):
 class Profile:
     # Bytes at the peak, apart from the weights and their gradients.
     activations: Growth
-    # For a row: what XLA adds to that on a CPU, what doing without XLA adds, and the outputs.
+    # Bytes per row: XLA's extra on a CPU, the extra without XLA, and the model's outputs.
     cpu_scratch: float
     unfused_scratch: float
     output_bytes: float
     flops: Growth
     # Bytes read and written.
     traffic: Growth
-    # Those that run, and those that are compiled: a loop counts for many, and for one.
+    # Kernels launched, and kernels compiled. A loop counts many times in the first, once in the
+    # second.
     kernels: int
     written_kernels: int
     uses: tuple[Use, ...]
-    # The bytes of a row that XLA takes on a GPU beyond `activations`. It may take fewer.
+    # Bytes per row that XLA takes on a GPU beyond `activations`. It may be negative.
     gpu_surplus: float = 0
 
 
 def unpooling_scratch(pooled_from: Value) -> tuple[int, int]:
-    """On a CPU, where XLA finds each maximum with a grid of int32 for every axis, and on a GPU."""
+    """Return the scratch bytes of a max pooling's gradient, on a CPU and on a GPU.
+
+    On a CPU, XLA finds each maximum with a grid of int32 for every axis.
+    """
     values = _values(pooled_from)
     return values * len(pooled_from.shape) * 4, values * pooled_from.itemsize
 
@@ -163,9 +170,10 @@ def _without_views(operations: list[Operation]) -> tuple[list[Operation], dict[V
 def _fused(
     operations: list[Operation], results: set[Value], repeats: bool = False
 ) -> list[Operation]:
-    """The kernels that remain, each with all that it and the work fused into it read.
+    """Fuse element-wise operations into their readers, and return the kernels that remain.
 
-    What is in memory anyway is read from there, unless a reader `repeats` all cheap work.
+    Each kernel's inputs include those of the work fused into it. A value that is in memory anyway
+    is read from there, unless `repeats` has each reader recompute all cheap work.
     """
     readers: dict[Value, set[Operation]] = defaultdict(set)
     reads: dict[Operation, dict[Value, None]] = {}
@@ -188,7 +196,10 @@ def _fused(
 
 
 def _merges(operation: Operation) -> bool:
-    """As a skip connection's sum does. Repeated, it would have each layer read all before it."""
+    """Return whether an operation joins several full-size inputs, as a skip connection does.
+
+    If such a sum were repeated in its readers, each layer would read all the layers before it.
+    """
     size = _values(operation.outputs[0]) * operation.outputs[0].itemsize
     return sum(_values(value) * value.itemsize >= size for value in set(operation.inputs)) > 1
 
@@ -205,7 +216,7 @@ def _gpu_row_bytes(
 def _cpu_kernels(
     operations: list[Operation], results: set[Value], weights: list[Value]
 ) -> list[Operation]:
-    """As XLA makes them for a CPU, where none writes over its input."""
+    """Return the kernels that XLA makes for a CPU, where none writes over its input."""
     spread = _with_statistics_spread(operations, weights)
     lesser = [replace(each, kind=_ON_A_CPU.get(each.kind, each.kind)) for each in spread]
     return [replace(kernel, kind="kernel") for kernel in _fused(lesser, results, True)]
@@ -214,7 +225,10 @@ def _cpu_kernels(
 def _with_statistics_spread(
     operations: list[Operation], weights: list[Value]
 ) -> Iterator[Operation]:
-    """A softmax's sum or a normalization's scale is applied twice, and kept at full size."""
+    """Yield the operations, adding a full-size copy of each statistic that is broadcast twice.
+
+    On a CPU, XLA keeps such a value, like a softmax's sum or a normalization's scale, at full size.
+    """
     statistics = {weight for weight in weights if len(weight.shape) == 1}
     spreads: dict[Operation, list[Value]] = {}
     for operation in operations:
@@ -237,7 +251,7 @@ def _with_statistics_spread(
 
 
 def _live_bytes(kernels: Sequence[Operation], apart: set[Value], rows: int) -> list[Growth]:
-    """While each kernel runs."""
+    """Return the bytes that are live while each kernel runs, leaving out the values in `apart`."""
     last = {value: index for index, kernel in enumerate(kernels) for value in kernel.inputs}
     changes: list[list[Growth]] = [[] for _ in range(len(kernels) + 1)]
     sizes: dict[Value, Growth] = {}
@@ -254,7 +268,7 @@ def _live_bytes(kernels: Sequence[Operation], apart: set[Value], rows: int) -> l
 
 
 def _first_uses(flow: Dataflow, forward: list[Operation]) -> tuple[dict[int, int], list[list[int]]]:
-    """Where each weight is first used, in that order, and the weights that each operation reads."""
+    """Return each weight's first use, in order of use, and the weights each operation reads."""
     origins = {weight: [index] for index, weight in enumerate(flow.weights)}
     starts: dict[int, int] = {}
     read: list[list[int]] = [[] for _ in forward]
@@ -264,14 +278,17 @@ def _first_uses(flow: Dataflow, forward: list[Operation]) -> tuple[dict[int, int
             read[position] = weights
             for index in weights:
                 starts.setdefault(index, position)
-        else:  # as a cast does, it only prepares the weights for their use
+        else:  # it only prepares the weights, as a cast does
             origins |= dict.fromkeys(kernel.outputs, weights)
     starts |= {index: len(forward) for index in range(len(flow.weights)) if index not in starts}
     return starts, read
 
 
 def _received(flow: Dataflow, unfused: list[Operation]) -> dict[int, float]:
-    """A row's bytes that cross a cut before each weight. A pipeline is cut before it is fused."""
+    """Return the bytes per row that would cross a pipeline's cut before each weight.
+
+    The operations are unfused, because a pipeline is cut before XLA fuses it.
+    """
     last = {value: index for index, operation in enumerate(unfused) for value in operation.inputs}
     changes = [0.0] * (len(unfused) + 1)
     for index, operation in enumerate(unfused):

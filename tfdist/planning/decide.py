@@ -20,8 +20,8 @@ from tfdist.planning.tuning import choose_xla
 def decide(hardware: Hardware, facts: Facts, request: Request) -> Plan:
     """Choose the strategy, the micro-batches and XLA for one step.
 
-    If by the estimate the step fits in no way, the plan is the way that comes nearest. Its `fits`
-    is False only if the variables alone, whose size is exact, are too large for that.
+    If nothing fits by the estimate, return the plan that comes nearest. Its `fits` is False only if
+    the variables alone, whose size is exact, are too large.
     """
     first, sizing = first_topology(hardware, facts, request), _sized(hardware, facts, request)
     topology = sizing.topology if sizing else first
@@ -56,17 +56,17 @@ def decide(hardware: Hardware, facts: Facts, request: Request) -> Plan:
 
 
 def with_forecast(plan: Plan, forecast: Forecast) -> Plan:
-    """The same choices, with what `tfdist.plan` expects them to take."""
+    """Return the plan with the forecast of `tfdist.plan` filled in."""
     return replace(plan, **vars(forecast))
 
 
 def with_times(plan: Plan, spent: Spent, advice: str | None) -> Plan:
-    """The same choices, with where the time of a finished call went."""
+    """Return the plan with a finished call's timings and advice filled in."""
     return replace(plan, spent=spent, advice=advice)
 
 
 def needs_profile(hardware: Hardware, facts: Facts, request: Request) -> bool:
-    """Whether `decide` needs the step's activations or arithmetic, which take a trace to count."""
+    """Return whether `decide` needs the step's activations or arithmetic, which cost a trace."""
     if facts.footprint.profile or facts.profile_obstacle:
         return False
     topology = first_topology(hardware, facts, request)
@@ -75,7 +75,7 @@ def needs_profile(hardware: Hardware, facts: Facts, request: Request) -> bool:
 
 
 def needs_split(hardware: Hardware, facts: Facts, request: Request) -> bool:
-    """Whether `decide` needs `Facts.split`, which takes an analysis of the step's graph."""
+    """Return whether `decide` needs `Facts.split`, which costs an analysis of the step's graph."""
     if facts.split or facts.traits.eager:
         return False
     plan = decide(hardware, facts, request)
@@ -83,7 +83,7 @@ def needs_split(hardware: Hardware, facts: Facts, request: Request) -> bool:
 
 
 def first_topology(hardware: Hardware, facts: Facts, request: Request) -> Topology:
-    """The topology that `decide` starts from, before memory and work are weighed."""
+    """Return the topology that `decide` starts from, before it considers memory and work."""
     topology, traits = request.keep or choose_strategy(hardware, request.strategy), facts.traits
     if traits.eager and topology.on_mesh:
         return _for_eager_step(hardware, topology, traits.eager)
@@ -103,7 +103,7 @@ def splits_allowed(facts: Facts, request: Request) -> tuple[str, ...]:
 
 
 def footprint_for(facts: Facts, request: Request) -> Footprint:
-    """The step's footprint, with what limits its splitting under this request."""
+    """Return the step's footprint, with the limits on splitting that apply to this request."""
     whole_batches = bool(facts.batch_norm) and request.micro_batch_size is None
     return replace(facts.footprint, split=facts.split, whole_batches=whole_batches)
 
@@ -117,7 +117,7 @@ def _clearly_fits(hardware: Hardware, facts: Facts) -> bool:
 
 
 def _sized(hardware: Hardware, facts: Facts, request: Request) -> Sizing | None:
-    """The way in which the step fits, or None if it is so small that any way does."""
+    """Return how the step fits in memory, or None if it is so small that any layout does."""
     if _clearly_fits(hardware, facts):
         return None
     footprint, topology = footprint_for(facts, request), first_topology(hardware, facts, request)
@@ -125,20 +125,20 @@ def _sized(hardware: Hardware, facts: Facts, request: Request) -> Sizing | None:
 
 
 def _suits_mesh(facts: Facts, request: Request, topology: Topology) -> bool:
-    """Whether XLA would split a step, as it is, that replicas would mostly run whole."""
+    """Return whether to use a mesh for a step that replicas would mostly run on the whole batch."""
     traits, split = facts.traits, facts.split
     if topology.strategy != "mirrored" or topology.on_mesh or not request.leaves_choice:
         return False
     if split is None or split.share >= MOST_OF_THE_WORK or request.micro_batch_size:
         return False
-    # As for one device: XLA is the user's choice beside a GPU, and ours on a CPU.
+    # As on one device, the user chooses XLA on a GPU, and tfdist chooses it on a CPU.
     is_harmless = is_cpu(topology.devices[0]) and not (traits.checks_data or facts.half_precision)
     is_wanted = facts.footprint.jit_compile or is_harmless
     return is_wanted and not (traits.eager or traits.xla_obstacle or facts.xla_refused)
 
 
 def _narrowed(hardware: Hardware, facts: Facts, request: Request, topology: Topology) -> Topology:
-    """One device in the place of several that the step cannot use, or would not gain from."""
+    """Fall back to one device if the step cannot use several, or would not gain from them."""
     if facts.traits.eager:
         return _for_eager_step(hardware, topology, facts.traits.eager)
     if not _may_take_one_gpu(hardware, request, topology):
@@ -174,7 +174,7 @@ def _whole_batch_reasons(facts: Facts, topology: Topology) -> Iterator[Reason]:
 def _micro_batch(
     facts: Facts, request: Request, topology: Topology, sizing: Sizing | None
 ) -> tuple[int | None, Reason | None]:
-    """The rows that a device works on at once, or None for all; and a reason, if one is due."""
+    """Return the micro-batch size, or None for whole batches, and any reason to report."""
     rows = request.micro_batch_size or (sizing and sizing.micro_batch_size)
     rows, reason = rows or usual_micro_batch(topology, facts.rows), None
     if facts.ran_out_at:

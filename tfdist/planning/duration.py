@@ -1,4 +1,4 @@
-"""How long a step takes on a device of which only the peak figures are known."""
+"""Estimating a step's time from a device's peak specifications."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _RECOMPUTING = 4 / 3
 
 
 class Work(NamedTuple):
-    """Of the busiest device in one step."""
+    """The work of the busiest device in one step."""
 
     flops: float
     # Bytes read from and written to its memory, and bytes over its link.
@@ -60,7 +60,7 @@ def step_work(layout: Layout, batch_size: int, micro_batch_size: int | None) -> 
 
 
 def step_seconds(work: Work, device: Device, dtype: str) -> Range:
-    """At best all parts overlap, and at worst they follow one another."""
+    """Return a step's time as a range, from all its parts overlapping to none overlapping."""
 
     def parts(case: int) -> list[float]:
         link = device.link_gb_per_s or device.memory_gb_per_s
@@ -75,7 +75,7 @@ def step_seconds(work: Work, device: Device, dtype: str) -> Range:
 
 
 def start_seconds(layout: Layout) -> Range:
-    """Tracing and compiling, before the first step."""
+    """Estimate the time to trace and compile, before the first step."""
     footprint = layout.footprint
     assert footprint.profile is not None
     return _COMPILE_SECONDS.times(footprint.profile.written_kernels + len(footprint.weights))
@@ -88,7 +88,7 @@ def _exchanged(layout: Layout, batch_size: int, micro_batches: int) -> float:
     others = (topology.replicas - 1) / topology.replicas
     if topology.strategy == "pipeline":
         return 2 * layout.handed_on * batch_size
-    if topology.strategy == "sharded":  # gathered for each pass
+    if topology.strategy == "sharded":  # the weights are gathered for each pass
         return others * micro_batches * (2 * weights + gradients)
-    # A ring passes all but a device's own part of each value twice.
+    # A ring all-reduce sends each value twice, except for the device's own part.
     return 2 * others * (layout.split.sent_bytes if layout.split else gradients)

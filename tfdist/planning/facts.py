@@ -1,4 +1,4 @@
-"""What `decide` is given beside the hardware: facts about a step, and the user's request."""
+"""The inputs of `decide` besides the hardware: facts about a step, and the user's request."""
 
 from __future__ import annotations
 
@@ -36,21 +36,21 @@ class Facts:
 
     # "train", "test" or "predict".
     mode: str = "train"
-    # Of the global batch.
+    # The global batch size.
     rows: int
     footprint: Footprint
-    # More bytes than one device needs for the whole batch. Where that fits, no profile is needed.
+    # An upper bound on one device's memory for the whole batch. If it fits, no profile is needed.
     generous_bytes: float = float("inf")
     traits: StepTraits = StepTraits()
     half_precision: bool = False
     # The name of a BatchNormalization layer that takes its statistics from the batch.
     batch_norm: str | None = None
 
-    # Why `footprint` has no profile, if one was tried for.
+    # Why profiling failed, if it was tried.
     profile_obstacle: Reason | None = None
     split: SplitFacts | None = None
 
-    # What running the step has shown: the rows at once that were too many, and XLA's refusal.
+    # Learnt by running the step: how many rows at once ran out of memory, and whether XLA failed.
     ran_out_at: int | None = None
     xla_refused: bool = False
 

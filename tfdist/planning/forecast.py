@@ -1,4 +1,4 @@
-"""What a plan takes: memory, time, energy and cost."""
+"""Forecasting a plan's memory, time, energy and cost."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tfdist.planning.plan import POOLED, Forecast, Plan, Range
 from tfdist.planning.remedies import what_would_fit
 from tfdist.planning.sizing import largest_batch
 
-# Assumed: of its rated power, a device that trains draws between this much and all.
+# Assumed: a device that trains draws between this share of its rated power and all of it.
 _LEAST_POWER_SHARE = 0.5
 _WORTH_A_HINT = 1.5
 
@@ -32,7 +32,7 @@ class RunSize:
 
 
 def layout_of(plan: Plan, facts: Facts) -> Layout:
-    """The model as a plan that was made for `strategy="auto"` lays it out."""
+    """Return the model's layout under a plan that was made for `strategy="auto"`."""
     return Layout(footprint_for(facts, Request()), plan.topology)
 
 
@@ -44,7 +44,7 @@ def forecast_memory(
     others: Iterable[Machine],
     compiled_peak: int | None = None,
 ) -> Forecast:
-    """The memory that the plan needs. If it does not fit, a note may name one of `others`."""
+    """Forecast the plan's memory. If it does not fit, a note may suggest one of `others`."""
     room, layout = hardware.device_memory, layout_of(plan, facts)
     memory, notes = layout.memory(run.batch_size, plan.micro_batch_size), []
     estimate = memory.total
@@ -52,7 +52,7 @@ def forecast_memory(
         rest = compiled_peak - memory.weights - memory.optimizer
         memory = memory._replace(gradients=0, activations=rest)
     fits = None if room is None else memory.total <= room
-    if fits is False and estimate <= (room or 0):  # the remedies would rest on that estimate
+    if fits is False and estimate <= (room or 0):  # remedies would use the refuted estimate
         notes.append("It does not fit. Lower the batch size, or take more devices.")
     elif fits is False:
         topology = first_topology(hardware, facts, Request())
@@ -73,7 +73,7 @@ def forecast_memory(
 def with_estimate(
     forecast: Forecast, facts: Facts, plan: Plan, run: RunSize, device: Device
 ) -> Forecast:
-    """Add the time that the plan takes on devices of which only the peak figures are known."""
+    """Return the forecast with times estimated from the device's peak specifications."""
     layout, dtype = layout_of(plan, facts), facts.footprint.compute_dtype
     work = step_work(layout, run.batch_size, plan.micro_batch_size)
     step, notes = step_seconds(work, device, dtype), []
@@ -93,7 +93,7 @@ def with_time(forecast: Forecast, run: RunSize, start: Range, step: Range) -> Fo
 
 
 def with_bill(forecast: Forecast, watts: float | None, price_per_hour: float | None) -> Forecast:
-    """Add energy and cost. `watts` are those of all devices that work."""
+    """Return the forecast with energy and cost. `watts` is the total of all working devices."""
     if forecast.seconds is None:
         return forecast
     hours = forecast.seconds.times(1 / 3600)

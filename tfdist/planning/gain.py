@@ -1,4 +1,4 @@
-"""Whether a step gains from several GPUs, by its count of work."""
+"""Deciding from a step's arithmetic whether it gains from several GPUs."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from tfdist.planning.splitting import SplitFacts
 _FLOPS_A_SECOND = 4e12
 _LINK_BYTES_A_SECOND = {"PCIe": 8e9, "NVLink": 80e9}
 _SECONDS_AN_EXCHANGE = 1e-4
-# A step of which so much is proven to split counts as one that splits.
+# A step counts as split if at least this share of its work is proven to split.
 MOST_OF_THE_WORK = 0.5
 
 
 def reason_for_one_gpu(hardware: Hardware, facts: Facts, topology: Topology) -> Reason | None:
-    """Why one GPU is quicker than all of these. None if it is not, or if that is unknown."""
+    """Return why one GPU is quicker than several, or None if it is not or that is unknown."""
     step = facts.split if hardware.backend == "tensorflow" else _as_partitioned(facts)
     if step is None:
         return None
@@ -42,7 +42,7 @@ def _gains(step: SplitFacts, replicas: int, link: float) -> bool:
 
 
 def _as_partitioned(facts: Facts) -> SplitFacts | None:
-    """The step as XLA's partitioner runs it: all of it split, with one sum of the gradients."""
+    """Describe the step as XLA partitions it: fully split, with one sum of the gradients."""
     footprint, rows = facts.footprint, facts.rows
     if footprint.profile is None:
         return None

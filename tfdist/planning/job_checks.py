@@ -34,7 +34,7 @@ def check_job(hardware: Hardware, strategy: object = "auto") -> list[Finding]:
 
 
 def _ways_to_run(hardware: Hardware, strategy: object) -> set[str]:
-    """Return the members of `Hardware.joined` of which this `strategy=` needs one."""
+    """Return the strategies of which `Hardware.joined` must hold one for this `strategy=`."""
     if strategy == "auto":  # on TensorFlow the mesh takes only some models
         return {"mesh"} if hardware.tpu else {"horovod", "multi_worker"}
     if strategy in ("sharded", "tpu"):
@@ -43,7 +43,7 @@ def _ways_to_run(hardware: Hardware, strategy: object) -> set[str]:
 
 
 def check_horovod(hardware: Hardware) -> list[Finding]:
-    """Warnings, because a job can do without it."""
+    """Return problems with the installed Horovod, as warnings, since a job can do without it."""
     if hardware.horovod is None or hardware.backend != "tensorflow":
         return []
     if obstacle := horovod_obstacle(hardware):
@@ -91,7 +91,7 @@ def _unjoined(hardware: Hardware, strategy: object) -> Iterator[Finding]:
         cause = f"{started}, but the backend was in use before this one had joined them."
         yield Finding("setup-too-late", "error", cause, f"{RESTART} `tfdist.setup()`.")
     elif strategy == "horovod" or hardware.processes == 1:
-        return  # the choice of the strategy says what is missing
+        return  # `choose_strategy` reports what is missing
     elif hardware.unjoined == "alone":
         cause = f"{started}, but MPI sees only this one."
         fix = (

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from tfdist.planning.dataflow import Use
 
-# A stage may hold this much more than the most even cut's fullest, if that evens out the work.
+# To balance the work, a stage may hold this multiple of the least possible peak memory.
 _MEMORY_SLACK = 1.05
 _WORTH_PADDING_VALUES = 4096
-# Itself, its gradient, and Adam's two moments.
+# The weight, its gradient, and Adam's two moments.
 _COPIES_OF_A_TRAINED_WEIGHT = 4
 _TILE_ROWS, _TILE_COLUMNS = 8, 128
 
@@ -26,9 +26,10 @@ class Array(NamedTuple):
 
 
 def shard_axis(shape: Sequence[int], count: int) -> int | None:
-    """The longest axis that divides by the devices, or else the longest, which gets padded.
+    """Return the axis along which to shard an array over `count` devices.
 
-    None for an array that is not worth padding: each device holds all of it.
+    That is the longest axis that divides evenly, or else the longest, which gets padded. Return
+    None for an array too small to be worth padding: each device holds all of it.
     """
     axes = [axis for axis, size in enumerate(shape) if size and size % count == 0]
     if not axes and math.prod(shape) >= _WORTH_PADDING_VALUES:
@@ -37,13 +38,13 @@ def shard_axis(shape: Sequence[int], count: int) -> int | None:
 
 
 def shard_shape(shape: Sequence[int], count: int) -> tuple[int, ...]:
-    """What one device holds."""
+    """Return the shape of one device's shard."""
     split = shard_axis(shape, count)
     return tuple(-(-size // count) if axis == split else size for axis, size in enumerate(shape))
 
 
 def tiled_bytes(shape: Sequence[int], itemsize: int) -> int:
-    """The most bytes that an array takes on a TPU, which pads its last two axes to whole tiles."""
+    """Return the most bytes an array takes on a TPU, which pads its last two axes to tiles."""
     tile_rows = _TILE_ROWS * max(1, 4 // itemsize)  # narrow values share a 32-bit word
     if len(shape) < 2:
         return _rounded_up(math.prod(shape), tile_rows * _TILE_COLUMNS) * itemsize
@@ -53,7 +54,7 @@ def tiled_bytes(shape: Sequence[int], itemsize: int) -> int:
 
 
 def stages(weights: Sequence[Array], uses: Sequence[Use], count: int) -> list[int]:
-    """Give each weight a pipeline's stage, in the order of first use or else in the model's.
+    """Return each weight's pipeline stage, in the order of first use or else in the model's.
 
     A bias stays with its kernel.
     """
@@ -75,7 +76,7 @@ def stages(weights: Sequence[Array], uses: Sequence[Use], count: int) -> list[in
 
 
 def cut(sizes: Sequence[int], work: Sequence[float], count: int) -> list[int]:
-    """A stage for each item of a chain, in order: even in memory first, and then in work.
+    """Return a stage for each item of a chain, balancing memory first and then work.
 
     No stage is empty, so there are fewer than `count` if there are fewer items.
     """
@@ -90,7 +91,10 @@ def cut(sizes: Sequence[int], work: Sequence[float], count: int) -> list[int]:
 def _best_cut(
     cost: Sequence[float], held: Sequence[float], count: int, room: float
 ) -> tuple[float, list[int]]:
-    """The least cost of the dearest stage, and where the stages end. Arguments are running sums."""
+    """Return the least possible cost of the costliest stage, and where the stages end.
+
+    `cost` and `held` are running sums, and no stage may hold more than `room`.
+    """
     best: dict[int, tuple[float, list[int]]] = {0: (0, [])}
     for _ in range(count):
         earlier, best = best, {}

@@ -1,4 +1,4 @@
-"""What each device holds under each strategy."""
+"""Estimating each device's memory under each strategy."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ from tfdist.planning.splitting import SplitFacts
 
 # Cutting a large model takes a second, and each remedy that is tried asks again.
 _cut_into_stages = functools.lru_cache(maxsize=32)(stages)
-# With so many micro-batches a stage, a pipeline's devices wait for less than a fifth of the time.
+# With this many micro-batches per stage, a pipeline's devices idle for under a fifth of the time.
 _MICRO_BATCHES_A_STAGE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """A model's step, as far as memory and time go. With no `profile`, only its state is known."""
+    """The sizes that determine a step's memory and time. With no `profile`, only the variables'."""
 
     weights: tuple[Array, ...]
     optimizer: tuple[Array, ...] = ()
     profile: Profile | None = None
-    # Of one row of the data.
+    # The bytes of one row of the data.
     row_bytes: float = 0
     scores_by_row: bool = False
     jit_compile: bool = False
     # The dtype that most weights are computed in, and the one that they are kept in.
     compute_dtype: str = "float32"
     variable_dtype: str = "float32"
-    # On TensorFlow, what the analysis of the graph has found; with None, all is taken to split.
+    # The analysis of the graph, on TensorFlow. With None, the whole step is assumed to split.
     split: SplitFacts | None = None
     # Whether micro-batches are ruled out, because they would change the result.
     whole_batches: bool = False
@@ -50,14 +50,14 @@ class _Share:
     summed: int = 0
     fixed: float = 0
     per_row: float = 0
-    # Of a row that the stage before it in a pipeline hands on.
+    # The bytes per row received from the previous stage of a pipeline.
     received: float = 0
     scores: bool = True
 
 
 @dataclass
 class Layout:
-    """A model laid out over a topology. Its memory is then quick to ask for any batch."""
+    """A model laid out over a topology, which can quickly give its memory for any batch size."""
 
     footprint: Footprint
     topology: Topology
@@ -86,7 +86,7 @@ class Layout:
         return min(size or batch_size, self.own_rows(batch_size))
 
     def memory(self, batch_size: int, micro_batch_size: int | None = None) -> Memory:
-        """What the fullest device holds."""
+        """Return the memory of the fullest device."""
         rows_at_once, own = (
             self.rows_at_once(batch_size, micro_batch_size),
             self.own_rows(batch_size),
@@ -110,12 +110,12 @@ class Layout:
         return max(map(memory, self._shares), key=sum)
 
     def _scoring_bytes(self, batch_size: int, rows_at_once: int) -> float:
-        """The values that are held for more rows than a device works on, and pairs of rows."""
+        """Return the bytes for scoring: values kept beyond one micro-batch, and pairs of rows."""
         footprint, profile = self.footprint, self.footprint.profile
         if profile is None:
             return 0
         copies = 1 + any(weight.trains for weight in footprint.weights)  # and their gradients
-        if self.split:  # a window's rows are paired with all that were gathered
+        if self.split:  # a micro-batch's rows are paired with all the gathered rows
             gathered = self.split.gathered_row_bytes * batch_size * (rows_at_once < batch_size)
             return copies * gathered + profile.activations.per_pair * rows_at_once * batch_size
         scored = self.own_rows(batch_size)
@@ -127,7 +127,7 @@ class Layout:
 
 
 def usual_micro_batch(topology: Topology, rows: int) -> int | None:
-    """The micro-batch size that a strategy uses though memory is ample. Only a pipeline has one."""
+    """Return the micro-batch size used even when memory is ample. Only a pipeline has one."""
     if topology.strategy != "pipeline":
         return None
     return -(-rows // (_MICRO_BATCHES_A_STAGE * topology.replicas))
@@ -194,7 +194,10 @@ def _stages(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
 
 
 def _at_home(footprint: Footprint, devices: Sequence[int]) -> dict[int, _Share]:
-    """The state on each device, given each weight's. What follows no weight is on the first."""
+    """Return the variables' bytes on each device, given the device of each weight.
+
+    An optimizer variable goes with its weight, or on the first device if it has none.
+    """
     shares = {device: _Share() for device in sorted({0, *devices})}
     for weight, device in zip(footprint.weights, devices, strict=True):
         shares[device].weights += weight.bytes

@@ -1,4 +1,4 @@
-"""What runs, where, and why; and, from `tfdist.plan`, what that takes."""
+"""The `Plan`: what runs, where and why, and its forecast of memory, time and cost."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from tfdist.planning.splitting import Unproven
 from tfdist.planning.table import side_by_side
 
 ACROSS_RANKS = ("horovod", "multi_worker")
-# Those under which no device holds all of the model's state.
+# The strategies under which no device holds all of the model's state.
 POOLED = ("sharded", "pipeline")
 
 
 class Memory(NamedTuple):
-    """Bytes on one device. `activations` stands for all that lasts only part of a step."""
+    """The bytes on one device. `activations` covers everything that lasts only part of a step."""
 
     weights: int = 0
     gradients: int = 0
@@ -48,7 +48,7 @@ class Topology:
     strategy: str
     backend: str
     replicas: int
-    # Those of this process.
+    # The devices of this process only.
     devices: tuple[str, ...]
     # Whether a TensorFlow step is lowered, and runs on JAX's mesh.
     bridged: bool = False
@@ -69,13 +69,13 @@ class Topology:
         return ", ".join(map(str, self.strategy_reasons))
 
     def rows_a_device(self, rows: int) -> int:
-        """A device's rows of a global batch. In a pipeline, each passes through every device."""
+        """Return one device's rows of a global batch. In a pipeline, every device sees them all."""
         return rows if self.strategy == "pipeline" else -(-rows // self.replicas)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """What a run takes. `tfdist.plan` fills it in, and leaves None what it cannot tell."""
+    """A run's memory, time and cost. `tfdist.plan` fills it in, with None for what is unknown."""
 
     machine: str | None = None
     precision: str | None = None
@@ -83,7 +83,7 @@ class Forecast:
     steps: int | None = None
     # What the fullest device needs, and what it may use.
     memory: Memory | None = None
-    # Whether its total is the compiler's, which counts gradients among the activations.
+    # Whether the total memory comes from the compiler, which counts gradients as activations.
     compiled: bool = False
     device_memory: int | None = None
     fits: bool | None = None
@@ -99,7 +99,46 @@ class Forecast:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Forecast, Topology):
-    """How a step runs, and why. Only `planning/decide.py` makes one."""
+    """How a model runs on the hardware, and why: the result of `tfdist.plan`, and `history.plan`.
+
+    The fields from `machine` to `notes` are the forecast, which `tfdist.plan` fills in, with None
+    for what it cannot tell. Times, energy and cost are (low, high) ranges.
+
+    Attributes:
+        strategy: The strategy's name, such as "single" or "mirrored".
+        backend: "tensorflow" or "jax".
+        replicas: The number of devices that work, over all processes.
+        devices: This process's devices, such as `("GPU:0", "GPU:1")`.
+        bridged: Whether a TensorFlow step is compiled to run on a JAX mesh.
+        strategy_reasons: The reasons for the strategy. `reason` has them as text.
+        xla: Whether XLA compiles the step.
+        micro_batch_size: How many rows a device works on at once; None for all that it gets.
+        split_share: The share of a step's arithmetic that is split between the devices, from 0 to
+            1. None if `tfdist.plan` cannot trace the step.
+        unproven: The ops that run on the whole batch because they are not proven to keep rows
+            apart, each with its `op` and the layer that is its `owner`.
+        step_reasons: The reasons for the other choices. `reason` has them as text.
+        spent: After `fit`, the seconds spent on `compile`, `input`, `compute`, `communication` and
+            `other`.
+        advice: After `fit`, a suggestion for training faster, or None.
+        machine: The machine's name.
+        precision: The name of the model's main dtype policy, such as "mixed_float16".
+        batch_size: The global batch size.
+        steps: The number of steps in the whole run.
+        memory: The bytes that the fullest device needs for `weights`, `gradients`, `optimizer` and
+            `activations`.
+        compiled: Whether the total memory comes from XLA's compiler and not from an estimate.
+            Gradients then count as activations.
+        device_memory: The bytes that one device may use.
+        fits: Whether the step fits in that memory.
+        largest_batch: About the largest global batch that fits without smaller micro-batches.
+        measured: Whether the times come from steps that were run, and not from an estimate.
+        step_seconds: The time of one step.
+        seconds: The time of the whole run, including compilation.
+        kwh: The energy that the devices use.
+        cost: The cost of the run, in the currency of `price_per_hour`.
+        notes: Caveats and suggestions, such as what would make the model fit.
+    """
 
     xla: bool = False
     # The rows that a device works on at once; None for all that it gets.
@@ -117,18 +156,21 @@ class Plan(Forecast, Topology):
 
     @property
     def topology(self) -> Topology:
+        """The strategy and its devices, without the rest of the plan."""
         return Topology(**{each.name: getattr(self, each.name) for each in fields(Topology)})
 
     @property
     def reason(self) -> str:
+        """Why these choices were made, as one line of text."""
         return "; ".join([super().reason, *map(str, self.step_reasons)])
 
     @property
     def bytes_per_device(self) -> int | None:
+        """The bytes that the fullest device needs, or None if there is no forecast."""
         return None if self.memory is None else self.memory.total
 
     def as_dict(self) -> dict[str, Any]:
-        """The plan in a form that JSON can hold."""
+        """Return the plan as a dict that JSON can hold."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         del values["strategy_reasons"], values["step_reasons"]
         return values | {
@@ -141,6 +183,7 @@ class Plan(Forecast, Topology):
 
     @property
     def headline(self) -> str:
+        """The line that `fit` prints: the strategy, devices, backend, XLA and reason."""
         first, last = self.devices[0], self.devices[-1]
         devices = ", ".join(self.devices) if len(self.devices) <= 4 else f"{first} to {last}"
         if self.ranks > 1:
@@ -167,7 +210,7 @@ class Plan(Forecast, Topology):
 
 
 class Plans(tuple[Plan, ...]):
-    """One for each machine. They print as one table."""
+    """A tuple of plans, one for each machine, that prints as one table."""
 
     def __str__(self) -> str:
         return side_by_side([plan.as_dict() for plan in self])

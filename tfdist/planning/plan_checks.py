@@ -1,4 +1,4 @@
-"""What the user must be told of a plan: that it cannot run, or runs otherwise than was asked."""
+"""Errors and warnings about a plan that cannot run, or that differs from what was asked for."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tfdist.planning.strategy import choose_strategy
 def refusal_for_size(
     hardware: Hardware, facts: Facts, request: Request, machines: Iterable[Machine]
 ) -> CheckError:
-    """The error for a step that fits in no way. It may name one of `machines` as a remedy."""
+    """Return the error for a step that cannot fit in memory. It may suggest one of `machines`."""
     footprint, topology = footprint_for(facts, request), first_topology(hardware, facts, request)
     return CheckError(
         too_large(
@@ -32,7 +32,7 @@ def refusal_for_size(
 
 
 def require_stages(facts: Facts, request: Request) -> None:
-    """Refuse to train a pipeline that was asked for by name, if the model cannot be cut."""
+    """Raise InputError if training asks for "pipeline" but the model cannot be cut into stages."""
     if request.strategy != "pipeline" or facts.mode != "train":
         return
     if facts.traits.eager:
@@ -73,7 +73,7 @@ def plan_warnings(
 
 
 def retry_obstacle(facts: Facts, request: Request, plan: Plan, rows: int) -> str | None:
-    """What to tell the user if a step that had no room for `rows` at once may not take fewer."""
+    """Return advice if a step that ran out of memory at `rows` cannot retry with fewer, or None."""
     smaller = f"micro_batch_size={-(-rows // 2)}"
     if rows == 1:
         return 'Use shorter rows, mixed precision, or strategy="sharded" on more devices.'

@@ -1,4 +1,4 @@
-"""What to tell a user whose model does not fit. Each remedy is planned, and named if it fits."""
+"""Remedies for a model that does not fit. Each is suggested only if its own plan fits."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _IN_MICRO_BATCHES = (
     "which gives another model"
 )
 _FEWER = "Use shorter rows or a smaller model, or recompute its blocks with `keras.remat`."
-# What to tell the user, and the model and the batch size after it.
+# A remedy's wording, and the footprint and batch size that result from it.
 _Change = tuple[str, Footprint, int]
 
 
@@ -36,7 +36,7 @@ def too_large(
     splits: Collection[str],
     machines: Iterable[Machine],
 ) -> Finding:
-    """The refusal of a model for which `size`, given this topology, found no way to fit."""
+    """Return the error finding, with remedies, for a model that `size` could not fit."""
     nearest = size(footprint, topology, hardware, batch_size, splits)
     cause = (
         f"The model does not fit: at best, {_way(nearest)}, a device needs "
@@ -141,7 +141,10 @@ def _other_strategy(
 def _more_devices(
     footprint: Footprint, topology: Topology, hardware: Hardware, batch_size: int
 ) -> Iterator[str]:
-    """They are the devices of a mesh, so on TensorFlow as many as now may do, with JAX."""
+    """Yield a remedy with the fewest devices that would fit, counting in powers of two.
+
+    They would form a mesh, so on TensorFlow the present number may be enough once JAX is there.
+    """
     kind, lacks_jax = kind_of(topology.devices[0]), hardware.mesh_obstacle is not None
     for count in _COUNTS:
         names = tuple(f"{kind}:{index}" for index in range(count))
@@ -158,7 +161,7 @@ def _fits(footprint: Footprint, hardware: Hardware, batch_size: int) -> bool:
 
 
 def _may_fit(footprint: Footprint, hardware: Hardware) -> bool:
-    """False is known without the work of cutting the model."""
+    """Return False if the variables exceed all devices' memory: a test that needs no layout."""
     state = sum(a.bytes * (1 + a.trains) for a in (*footprint.weights, *footprint.optimizer))
     devices = max(hardware.processes, len(hardware.accelerators))
     return state <= (hardware.device_memory or 0) * devices

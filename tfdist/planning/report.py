@@ -1,4 +1,4 @@
-"""What the checks found."""
+"""The report that `tfdist.check` returns."""
 
 from __future__ import annotations
 
@@ -11,6 +11,12 @@ from tfdist.errors import Finding, Severity
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `tfdist.check`. Printing it lists the findings, the most severe first.
+
+    Attributes:
+        findings: Every error, warning and note that the checks found.
+    """
+
     findings: tuple[Finding, ...] = ()
 
     @property

@@ -19,7 +19,7 @@ class Sizing(NamedTuple):
     """A way to run a step. If nothing fits, this is the way that comes nearest."""
 
     layout: Layout
-    # None where the strategy's usual rows at once fit.
+    # None if the step fits without smaller micro-batches than the strategy's default.
     micro_batch_size: int | None
     memory: Memory
     fits: bool
@@ -36,7 +36,10 @@ def size(
     batch_size: int,
     splits: Collection[str] = POOLED,
 ) -> Sizing:
-    """`splits` names the strategies that may split the model, the preferred one first."""
+    """Return the first layout and micro-batch size that fit in memory, or else the nearest miss.
+
+    `splits` names the strategies that may split the model, the preferred one first.
+    """
     misses = []
     for candidate in _candidates(topology, hardware, splits):
         sizing = _in_micro_batches(Layout(footprint, candidate), batch_size, hardware.device_memory)
@@ -47,7 +50,7 @@ def size(
 
 
 def largest_batch(layout: Layout, room: int) -> int:
-    """The largest global batch that needs no smaller micro-batches than the strategy's own."""
+    """Return the largest global batch that fits with the strategy's default micro-batches."""
     sizes = range(1, _MOST_ROWS + 1)
     return bisect.bisect_right(sizes, room, key=lambda rows: layout.memory(rows).total)
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 # A shorter run is mostly its start, and says nothing of a long one.
 _LEAST_STEPS = 50
 _STARVED_SHARE = 0.25
-# A step that is quicker than this, on so few rows, goes mostly to starting its kernels.
+# A step this quick, on this few rows, spends most of its time launching kernels.
 _QUICK_SECONDS = 1e-3
 _FEW_ROWS_ON_A_CPU, _FEW_ROWS = 16, 128
 
 
 class Spent(NamedTuple):
-    """Seconds of one process. They add up to the whole call."""
+    """The seconds that one process spent on each part of a call. They add up to the whole call."""
 
     compile: float
     input: float

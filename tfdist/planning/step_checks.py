@@ -22,7 +22,7 @@ NO_COMPRESSION = (
 
 @dataclass
 class Demands:
-    """What a step asks of its device. Each field names who asks: 'layer "lookup"', or 'x'."""
+    """What a step needs from its device. Each field names the source: 'layer "lookup"', or 'x'."""
 
     text: str | None = None
     ragged: str | None = None
@@ -31,9 +31,9 @@ class Demands:
     float16: str | None = None
     eager: str | None = None
     forced_xla: str | None = None
-    # The ops that XLA has no kernel for, by who uses them.
+    # The ops that XLA has no kernel for, keyed by the layer or other source that uses them.
     uncompilable: dict[str, list[str]] = field(default_factory=dict)
-    # Who uses such ops only to prepare the batch, which the host then does for a mesh.
+    # The sources that use such ops only to prepare the batch. For a mesh, the host runs them.
     on_host: list[str] = field(default_factory=list)
 
 

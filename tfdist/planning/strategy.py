@@ -25,7 +25,7 @@ _MESH_OBSTACLES: dict[MeshObstacle, str] = {
 
 
 def spans_ranks(requested: object) -> bool:
-    """Whether, under a launcher, this `strategy=` has the ranks train one model together."""
+    """Return whether, under a launcher, this `strategy=` has all ranks train one model together."""
     if isinstance(requested, str):
         return requested in ("auto", "tpu", "mesh", "sharded", *ACROSS_RANKS)
     # The class behind `tf.distribute.MultiWorkerMirroredStrategy`.
@@ -33,7 +33,7 @@ def spans_ranks(requested: object) -> bool:
 
 
 def choose_strategy(hardware: Hardware, requested: str | Topology) -> Topology:
-    """The topology that the hardware and the request give, before the model is looked at.
+    """Return the topology for the hardware and the requested strategy, ignoring the model.
 
     Raises:
         TfdistError: If the strategy is unknown, or cannot run on this hardware.
@@ -55,7 +55,7 @@ def choose_strategy(hardware: Hardware, requested: str | Topology) -> Topology:
 
 
 def one_device_each(hardware: Hardware) -> list[Topology]:
-    """Return where this process can train models side by side: one for each device, or core."""
+    """Return a topology for each device or CPU core on which this process can train a model."""
     reasons = (Why.ONE_OF_MANY(),)
     alone = _topology(hardware, "tpu" if hardware.reached == "TPU" else "single", reasons)
     if not hardware.accelerators:
@@ -66,7 +66,7 @@ def one_device_each(hardware: Hardware) -> list[Topology]:
 
 
 def instead(topology: Topology, hardware: Hardware, strategy: str, reason: Reason) -> Topology:
-    """Return another strategy on this hardware, with one more reason."""
+    """Return the topology of another strategy, with `reason` added to the earlier reasons."""
     return _topology(hardware, strategy, (*topology.strategy_reasons, reason))
 
 

@@ -11,7 +11,7 @@ from tfdist.hardware.memory import show_bytes
 
 _WIDTH, _GAP = 100, 2
 _UNKNOWN = "-"
-# Each is used once a time reaches so many seconds.
+# (least seconds for which the unit is used, its name, its length in seconds)
 _TIME_UNITS = (
     (2 * 86400, "days", 86400),
     (7200, "h", 3600),
@@ -22,7 +22,7 @@ _TIME_UNITS = (
 
 
 def side_by_side(plans: Sequence[Mapping[str, Any]]) -> str:
-    """Each plan is a `Plan.as_dict()`, and all are for the same run."""
+    """Format plans for the same run, each a `Plan.as_dict()`, as a table with a column for each."""
     columns = list(map(_cells, plans))
     titles = [title for title in columns[0] if any(c[title] != _UNKNOWN for c in columns)]
     blocks = _blocks(titles, [[column[title] for title in titles] for column in columns])
@@ -59,7 +59,7 @@ def _cells(plan: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _blocks(titles: list[str], columns: list[list[str]]) -> Iterator[str]:
-    """As many machines abreast as a terminal has room for."""
+    """Yield the table in blocks, each with as many columns as fit a terminal's width."""
 
     def width(column: list[str]) -> int:
         return max(map(len, column)) + _GAP

@@ -1,4 +1,4 @@
-"""Whether XLA compiles a step."""
+"""Choosing whether XLA compiles a step."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def choose_xla(
         return False, Why.XLA_CANNOT_SPAN()
     if facts.footprint.jit_compile:
         return True, Why.JIT_COMPILE_ON()
-    # Beside a GPU, Keras makes True of "auto", so False is the user's choice.
+    # With a GPU, Keras turns "auto" into True, so False is the user's choice.
     if not is_cpu(topology.devices[0]):
         return False, Why.JIT_COMPILE_OFF()
     # The same seed gives other draws under XLA, and those must not depend on a call's length.
