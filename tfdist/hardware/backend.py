@@ -18,7 +18,7 @@ def loaded_backend() -> str | None:
 
 
 def configured_backend() -> str | None:
-    """The backend that the user has chosen for Keras outside the program."""
+    """Return the backend chosen in KERAS_BACKEND or keras.json, or None."""
     folder = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser()
     try:
         saved = json.loads((folder / "keras.json").read_bytes()).get("backend")
@@ -29,7 +29,7 @@ def configured_backend() -> str | None:
 
 
 def load_backend(backend: str) -> None:
-    """Import Keras on this backend, or raise if that cannot be."""
+    """Import Keras on this backend, or raise CheckError."""
     if backend not in BACKENDS:
         cause = f'tfdist does not run on the "{backend}" backend.'
         fix = f'{RESTART} `tfdist.setup(backend="tensorflow")`, or the same with "jax".'

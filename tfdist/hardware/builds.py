@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tfdist.hardware.description import Builds
 
-# Each writes its files into the one folder `tensorflow`.
+# These distributions all install into the same `tensorflow` folder.
 _TENSORFLOWS = (
     "tensorflow",
     "tensorflow-cpu",
@@ -36,7 +36,7 @@ _LIBRARY = "tensorflow/libtensorflow_cc.so.2"
 
 @functools.cache
 def find_builds(path: tuple[str, ...]) -> Builds:
-    """`path` is as `sys.path`."""
+    """Return the framework distributions installed on `path`, a search path like `sys.path`."""
     found = {
         name: distribution
         for name in (*_TENSORFLOWS, *_OTHERS)
@@ -44,7 +44,7 @@ def find_builds(path: tuple[str, ...]) -> Builds:
     }
     tensorflows = [name for name in _TENSORFLOWS if name in found]
     if len(tensorflows) > 1:
-        # One that lies further down the path is hidden, and harms nothing.
+        # A build further down the path is shadowed, and does no harm.
         folders = {name: Path(str(found[name].locate_file(""))) for name in tensorflows}
         first = next(folder for folder in map(Path, path) if folder in folders.values())
         tensorflows = [name for name in tensorflows if folders[name] == first]
@@ -57,7 +57,7 @@ def find_builds(path: tuple[str, ...]) -> Builds:
 
 def _owns_library(distribution: metadata.Distribution) -> bool:
     library = Path(str(distribution.locate_file(_LIBRARY)))
-    # Not `distribution.files`, which takes its time over ten thousand headers.
+    # Not `distribution.files`, which is slow on ten thousand headers.
     record = csv.reader((distribution.read_text("RECORD") or "").splitlines())
     sizes = [row[2] for row in record if row[:1] == [_LIBRARY]]
     return library.exists() and sizes == [str(library.stat().st_size)]

@@ -25,7 +25,7 @@ _COUNTED = re.compile(r"(?:([1-9]\d{0,3}) *x *)?(.+)", re.IGNORECASE)
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """Peak figures; machines.yaml explains them."""
+    """A device's peak specifications. machines.yaml explains the fields."""
 
     kind: str
     memory: int
@@ -51,7 +51,7 @@ class Machine:
     count: int
 
     def hardware(self, backend: str) -> Hardware:
-        """As it would be found, with JAX installed beside TensorFlow."""
+        """Return the `Hardware` that this machine would report, with JAX beside TensorFlow."""
         kind = self.device.kind
         names = tuple(f"{kind}:{index}" for index in range(self.count))
         return Hardware(
@@ -67,7 +67,7 @@ class Catalogue:
     machines: dict[str, Machine]
 
     def find(self, name: str) -> Machine:
-        """By a machine's name, or as a number of devices: "4xV100"."""
+        """Return the machine with this name, or for a count and a device such as "4xV100"."""
         machine = _ignoring_case(self.machines, name) or _counted(name, name, self.devices)
         if machine is None:
             raise InputError(
@@ -78,7 +78,7 @@ class Catalogue:
         return machine
 
     def device_called(self, product: str) -> Device | None:
-        """Return the entry whose name says most of a driver's, such as "NVIDIA A100-SXM4-80GB"."""
+        """Return the device that best matches a driver's name, such as "NVIDIA A100-SXM4-80GB"."""
         words = _words(product)
         # An entry may write "RTX 4090" as one word.
         phrases = {"".join(words[i:j]) for i, j in combinations(range(len(words) + 1), 2)}
@@ -87,7 +87,7 @@ class Catalogue:
 
 
 def load_catalogue() -> Catalogue:
-    """The user's entries replace those of the same name."""
+    """Load the built-in machines and then the user's, which replace those of the same name."""
     devices: dict[str, Device] = {}
     written: dict[str, tuple[Path, Any]] = {}
     own = os.environ.get(OWN_MACHINES)

@@ -39,10 +39,10 @@ class Tpu:
 
 @dataclass(frozen=True)
 class Builds:
-    """The installed distributions that decide what can be reached."""
+    """The installed distributions that determine which accelerators a backend can use."""
 
     versions: tuple[tuple[str, str], ...] = ()
-    # Those that were installed into the `tensorflow` folder; the one whose files are there first.
+    # The distributions installed into the `tensorflow` folder. The first owns the files there.
     tensorflows: tuple[str, ...] = ()
 
     def version(self, name: str) -> str | None:
@@ -58,7 +58,7 @@ class Builds:
         return tuple(backend for backend, build in installed.items() if build)
 
     def can_reach(self, backend: str, kind: str) -> bool:
-        """Whether a backend is built for a "GPU" or "TPU". Its libraries may yet be missing."""
+        """Return whether a backend is built for a "GPU" or "TPU". Its libraries may be missing."""
         names = {name for name, _ in self.versions}
         if backend not in self.backends:
             return False
@@ -83,7 +83,7 @@ class Horovod:
 
 @dataclass(frozen=True)
 class Hardware:
-    # Keras's backend, and what it reaches; None and nothing until one is loaded.
+    # Keras's backend. It is None, and `accelerators` is empty, until one is loaded.
     backend: str | None = None
     # As in ("GPU:0", "GPU:1"). Logical CPU devices that stand in for accelerators count.
     accelerators: tuple[str, ...] = ()
@@ -95,7 +95,7 @@ class Hardware:
     failure: str | None = None
     # The user's own setting that keeps the backend on the CPU.
     hidden_by: str | None = None
-    # On TensorFlow, what keeps a mesh from `accelerators`. With none, JAX is what reaches a TPU.
+    # On TensorFlow, why a mesh cannot use `accelerators`. If None, a TPU is reached through JAX.
     mesh_obstacle: MeshObstacle | None = None
 
     cpus: int = 1
@@ -104,22 +104,22 @@ class Hardware:
     notebook: str | None = None  # "Kaggle" or "Colab"
     launcher: str | None = None
     processes: int = 1
-    # The strategies by which this process has reached the job's others, and its host's share.
+    # The strategies by which this process has joined the others, and the processes on its host.
     joined: tuple[str, ...] = ()
     processes_here: int = 1
     # The cores that the launcher has bound this rank to, if they are fewer than its share.
     binding: int | None = None
     # How many of this host's GPUs the job may use.
     visible_gpus: int | None = None
-    # What kept it from "multi_worker": "late", "alone" in MPI's world, "declined" by
-    # TFDIST_HOROVOD_ONLY, or else what importing mpi4py said.
+    # Why this process has not joined by "multi_worker": "late", "alone" in MPI's world, "declined"
+    # by TFDIST_HOROVOD_ONLY, or else the error from importing mpi4py.
     unjoined: str | None = None
     horovod: Horovod | None = None
     builds: Builds = field(default_factory=Builds)
 
     @property
     def reached(self) -> str | None:
-        """The kind of the accelerators: "GPU", "TPU", or "CPU" in a rehearsal."""
+        """The kind of the usable accelerators: "GPU", "TPU", or "CPU" for logical CPU devices."""
         return kind_of(self.accelerators[0]) if self.accelerators else None
 
     @property
@@ -129,7 +129,7 @@ class Hardware:
 
     @property
     def first_device(self) -> str:
-        """Where a model lives and one device trains it. On TensorFlow that is never a TPU."""
+        """The device that holds a model, and trains it alone. On TensorFlow it is never a TPU."""
         on_host = not self.accelerators or (self.backend, self.reached) == ("tensorflow", "TPU")
         return "CPU:0" if on_host else self.accelerators[0]
 

@@ -28,7 +28,7 @@ _DEVICE_MODULES = {"tensorflow": "tf_devices", "jax": "jax_devices"}
 
 
 def describe_machine() -> Hardware:
-    """What files and the environment say. Loads no framework."""
+    """Describe the machine from files and the environment, without loading a framework."""
     environ, job = os.environ, current_job()
     notebooks = (host for host, names in _NOTEBOOK_VARIABLES.items() if environ.keys() & names)
     hides_gpus = environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -47,7 +47,7 @@ def describe_machine() -> Hardware:
 
 
 def detect_hardware(backend: str) -> Hardware:
-    """The machine, with what a loaded backend reaches. Its devices are fixed from then on."""
+    """Describe the machine and the devices that a loaded backend reaches, which fixes them."""
     hardware: Hardware = devices_module(backend).probe(replace(describe_machine(), backend=backend))
     return replace(hardware, device_memory=overridden_memory() or _device_memory(hardware))
 
@@ -60,5 +60,5 @@ def _device_memory(hardware: Hardware) -> int | None:
 
 
 def devices_module(backend: str) -> ModuleType:
-    """It has `configure(cpu_devices)`, `pin_gpu(local_rank, gpus)` and `probe(hardware)`."""
+    """Return the backend's module with `configure`, `pin_gpu` and `probe`."""
     return importlib.import_module(f"tfdist.hardware.{_DEVICE_MODULES[backend]}")

@@ -72,7 +72,7 @@ def _describe(handle: Any) -> Gpu:
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None where the card lacks the feature, or a container is not allowed to know."""
+    """Return an NVML query's result, or None if the card lacks it or a container forbids it."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:

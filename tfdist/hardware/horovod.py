@@ -15,13 +15,13 @@ _MPIS = {"libmpi.so.40": "Open MPI", "libmpi.so.12": "MPICH", "libmpich.so.12": 
 
 
 def horovod_reaches_devices(hardware: Hardware) -> bool:
-    """Whether Horovod sums tensors where they are. Without NCCL, a GPU's go through the host."""
+    """Return whether Horovod sums on the devices. Without NCCL, GPU tensors go via the host."""
     return hardware.horovod is not None and (hardware.reached != "GPU" or hardware.horovod.nccl)
 
 
 @functools.cache
 def find_horovod(path: tuple[str, ...]) -> Horovod | None:
-    """`path` is as `sys.path`."""
+    """Describe the Horovod installed on `path`, a search path like `sys.path`, or return None."""
     origin = getattr(PathFinder.find_spec("horovod", path), "origin", None)
     if origin is None:
         return None

@@ -32,7 +32,10 @@ def configure(cpu_devices: int | None) -> None:
 
 
 def pin_gpu(local_rank: int, gpus: int) -> None:
-    """`gpus` is the machine's count. JAX cannot be asked for its own without starting."""
+    """Limit JAX to this rank's share of the GPUs.
+
+    `gpus` is the machine's count, because asking JAX for its own would start it.
+    """
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         gpus = len(visible.split(","))
     if gpus > 1:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tfdist.errors import HardwareError
 
-# Set to "1", it has Open MPI give up the core while it waits.
+# When this is "1", Open MPI yields the core while it waits.
 MPI_YIELDS = "OMPI_MCA_mpi_yield_when_idle"
 # Enough for the step, the input and the collectives' thread to run side by side.
 _CORES_FOR_A_RANK = 3
@@ -66,7 +66,7 @@ def current_job() -> Job:
 
 
 def _is_in_slurm_shell() -> bool:
-    """Whether this process was started by hand from `srun --pty bash`, whose other tasks idle."""
+    """Return whether this process was started by hand in `srun --pty bash`, with idle peers."""
     environ = os.environ
     task = environ.get("SLURM_TASK_PID", "")
     if "SLURM_PTY_PORT" not in environ or environ["SLURM_PROCID"] != "0":
@@ -79,7 +79,7 @@ def _is_in_slurm_shell() -> bool:
 
 
 def local_rank(job: Job) -> int:
-    """This process's number among those of the job on its host."""
+    """Return this process's rank among the job's processes on its host."""
     if job.launcher in _LAUNCHERS:
         return int(os.environ.get(_LAUNCHERS[job.launcher].local_rank, job.rank))
     hosts = [host_of(address) for address in tf_config()[0]]
@@ -87,7 +87,7 @@ def local_rank(job: Job) -> int:
 
 
 def local_size(job: Job) -> int:
-    """How many of the job's processes are on this host; for Slurm, on its first."""
+    """Return how many of the job's processes are on this host; for Slurm, on the first host."""
     if job.launcher in _LAUNCHERS:
         count = re.match(r"[1-9]\d*", os.environ.get(_LAUNCHERS[job.launcher].local_size, ""))
         return int(count[0]) if count else 1
@@ -114,7 +114,7 @@ def narrow_binding(job: Job, ranks_here: int) -> int | None:
 
 
 def own_host(job: Job) -> str:
-    """The name by which the other ranks reach this one."""
+    """Return the host name by which the other ranks reach this one."""
     if job.launcher not in _LAUNCHERS:
         return host_of(tf_config()[0][job.rank])
     one_host = os.environ.get(_LAUNCHERS[job.launcher].local_size) == str(job.size)
@@ -126,7 +126,7 @@ def host_of(address: str) -> str:
 
 
 def tf_config() -> tuple[list[str], int]:
-    """The addresses in TF_CONFIG, the chief's first, and this process's place among them."""
+    """Return the addresses in TF_CONFIG, the chief's first, and this process's index among them."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         cluster, task = config.get("cluster", {}), config.get("task", {})

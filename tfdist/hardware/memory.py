@@ -18,7 +18,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def parse_bytes(text: str) -> int | None:
-    """As in "200MB" or "16 GiB"; None if it is no such size."""
+    """Return the bytes in a size such as "200MB" or "16 GiB", or None if it is not one."""
     if not (match := _SIZE.fullmatch(text.strip())):
         return None
     number, prefix, binary = match.groups()
@@ -43,7 +43,7 @@ def overridden_memory() -> int | None:
 
 
 def host_memory(root: Path) -> int | None:
-    """The host's RAM, or a container's limit if that is less."""
+    """Return the host's RAM in bytes, or a container's limit if that is less."""
     sizes = list(_container_limits(root))
     with suppress(AttributeError, OSError, ValueError):  # Windows has no sysconf
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

@@ -11,7 +11,7 @@ def devices_of(vendor: str, root: Path) -> list[Path]:
 
 
 def attribute(folder: Path, name: str) -> str:
-    """A one-line file of /sys or /proc; "" if it is missing or not ours to read."""
+    """Return a one-line file of /sys or /proc, or "" if it is missing or unreadable."""
     try:
         return (folder / name).read_text(encoding="utf-8", errors="replace").strip()
     except OSError:

@@ -25,13 +25,16 @@ def configure(cpu_devices: int | None) -> None:
     else:
         _split_cpu(cpu_devices)
     if importlib.util.find_spec("jax"):
-        # If JAX has started or does not load, only a mesh is lost, and that says so itself.
+        # If JAX has started or does not load, only the mesh is lost, and it reports that when used.
         with suppress(ImportError, RuntimeError):
             importlib.import_module("tfdist.hardware.jax_devices").configure(cpu_devices)
 
 
 def pin_gpu(local_rank: int, gpus: int) -> None:
-    """Raises RuntimeError if TensorFlow has started with several."""
+    """Limit TensorFlow to this rank's share of the GPUs.
+
+    Raises RuntimeError if TensorFlow has already started with several.
+    """
     visible = tf.config.get_visible_devices("GPU")
     if len(visible) > 1:
         own = own_gpus(local_rank, local_size(current_job()), len(visible))
@@ -63,13 +66,16 @@ def probe(hardware: Hardware) -> Hardware:
 
 
 def short_name(device: str) -> str:
-    """The kind and index alone, as in "GPU:0", of a full TensorFlow device name."""
+    """Shorten a full TensorFlow device name to its kind and index, as in "GPU:0"."""
     spec = tf.DeviceSpec.from_string(device)
     return f"{spec.device_type}:{spec.device_index or 0}"
 
 
 def _mesh_obstacle(hardware: Hardware) -> MeshObstacle | None:
-    """Judge without starting JAX, which takes memory on each GPU and must first join the ranks."""
+    """Return why a JAX mesh cannot use TensorFlow's devices, or None.
+
+    This must not start JAX, which takes memory on each GPU and must first join the ranks.
+    """
     if hardware.reached == "TPU":
         return "TPU taken"
     if "jax" not in hardware.builds.backends:
@@ -84,7 +90,10 @@ def _mesh_obstacle(hardware: Hardware) -> MeshObstacle | None:
 
 
 def _least_gpu_memory(gpus: tuple[Gpu, ...]) -> int | None:
-    """Of the cards that TensorFlow sees: a host may also have a small one for its display."""
+    """Return the usable memory of the smallest GPU that TensorFlow sees.
+
+    Other cards are ignored, since a host may also have a small one for its display.
+    """
     by_name = {gpu.name: int(USABLE_SHARE * (gpu.memory_bytes or 0)) for gpu in gpus}
     sizes: list[int] = []
     for card in tf.config.get_visible_devices("GPU"):
@@ -126,7 +135,10 @@ def _turn_on_memory_growth() -> None:
 
 @functools.cache
 def _xla_is_linked(device: str) -> bool:
-    """Run XLA for real: `tf.test.is_built_with_xla()` says True on builds that lack it."""
+    """Return whether XLA runs on `device`, by trying it.
+
+    `tf.test.is_built_with_xla()` says True even on builds that lack it.
+    """
     with tf.init_scope(), tf.device(device):
         one = tf.constant(1.0)
         # A concrete function runs compiled even under `run_functions_eagerly`.

@@ -21,7 +21,7 @@ _GENERATIONS = {
     "0x0076": "7x",
 }
 _V2_OR_V3 = {"0x004e": "v2", "0x004f": "v3"}
-# For one device as TensorFlow lists them, from JAX's jax/_src/pallas/mosaic/tpu_info.py.
+# GB per device as TensorFlow lists them, from JAX's jax/_src/pallas/mosaic/tpu_info.py.
 _CORE_GB = {"v2": 8, "v3": 17.2, "v4": 34.4, "v5e": 17.2, "v5p": 103, "v6e": 34.4, "7x": 103}
 _TPU_IMAGE_VARIABLES = ("ISTPUVM", "COLAB_TPU_1VM")
 
@@ -41,7 +41,7 @@ def find_tpu(root: Path, environ: Mapping[str, str]) -> Tpu | None:
 
 
 def core_memory(tpu: Tpu) -> int | None:
-    """The bytes that a core may use. JAX reports them itself; TensorFlow does not."""
+    """Return the bytes that a TPU core may use. JAX reports them itself; TensorFlow does not."""
     return int(_CORE_GB.get(str(tpu.generation), 0) * 1e9 * USABLE_SHARE) or None
 
 
