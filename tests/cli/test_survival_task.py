@@ -268,6 +268,7 @@ def test_a_newer_or_damaged_run_is_refused(run, fails, tmp_path, name, text, mes
 
 def test_folds_give_intervals_and_a_model_of_all_rows(patients, succeeds, fails, tmp_path):
     rows = patients[:400].drop(columns="split")
+    rows.loc[0, "duration"] = 0
     rows.assign(seen=rows.duration * (rows.index % 2) / 4, w=1 + rows.index % 3).to_csv(
         tmp_path / "t.csv", index=False
     )

@@ -36,7 +36,7 @@ ENGINES = {
     "jax-sharded-8": lambda _: Engine("sharded", 8, holds_text=False),
     "jax-micro-3": lambda patch: ENGINES["jax-mirrored-3"](patch)._replace(micro_batch_size=2),
 }
-USUAL = ["mirrored-3"]  # docs/architecture.md says what runs the others
+USUAL = ["mirrored-3"]  # CONTRIBUTING.md says what runs the others
 if not ON_TENSORFLOW:
     USUAL = ["jax-single", "jax-tpu-8", "jax-sharded-8"]
 

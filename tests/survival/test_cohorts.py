@@ -88,11 +88,27 @@ def test_a_pair_counts_by_both_weights_and_only_if_the_rival_has_entered(seed):
     np.testing.assert_allclose(found, theirs.predict([3, 7]))
 
 
+def test_the_brier_score_passes_over_times_at_which_nobody_is_followed():
+    outcomes, alive = ([2, 8, 9, 10], [0, 1, 0, 1]), np.full((4, 1), 0.5)
+    assert survival.integrated_brier_score(
+        *outcomes, alive, [0], entry=[1, 5, 5, 5]
+    ) == pytest.approx(0.25)
+
+
 def test_the_loss_is_conditional_on_lasting_to_the_entry():
     grid, mass = TimeGrid((1.0, 2.0, 3.0)), np.log([[[0.1, 0.2, 0.3, 0.4]]] * 3)
     targets = grid.targets([2.5, 3, 2], [1, 0, 1], entry=[1, 1.5, 0])
     losses = survival.DeepHitLoss(alpha=1, reduction=None)(targets, mass)
     np.testing.assert_allclose(np.exp(-np.asarray(losses)), [0.3 / 0.9, 0.4 / 0.8, 0.2], 1e-6)
+
+
+def test_adapt_starts_from_the_curve_of_the_whole_population():
+    frame, time = population(20_000, 4)
+    seen = frame[frame.entry < frame.duration]
+    grid, model = TimeGrid(tuple(range(1, 13))), survival.DeepHit(1, 12)
+    model.adapt(grid.targets(seen.duration, seen.event, entry=seen.entry))
+    found = grid.survival(np.asarray(model.baseline)[None], [4, 8])[0]
+    np.testing.assert_allclose(found, [np.mean(time > 4), np.mean(time > 8)], atol=0.02)
 
 
 def test_training_with_delayed_entry_finds_the_true_curves(tmp_path):
@@ -152,7 +168,11 @@ def test_scikit_survivals_y_works_in_a_pipeline():
     y = np.rec.fromarrays([frame.event == 1, frame.duration], names="cens,time")
     pipeline = make_pipeline(StandardScaler(), DeepHitEstimator(epochs=15, max_bins=8)).fit(x, y)
     assert pipeline.score(x, y) > 0.68 and pipeline.predict(x).shape == (400,)
+    assert pipeline[-1].predict_survival_function(x[:3], [5]).shape == (1, 3)
+    assert pipeline.score(x, y, sample_weight=1 + (frame.x > 1)) != pipeline.score(x, y)
     noise, signal = permutation_importance(pipeline, x, y, n_repeats=2).importances_mean
     assert signal > 0.1 > 0.03 > noise
+    with pytest.raises(InputError, match="above 0"):
+        DeepHitEstimator().fit(x, y, np.zeros(400))
     with pytest.raises(InputError, match=r"an \(event, time\) record"):
         DeepHitEstimator().fit(x, frame.duration.to_numpy())

@@ -17,7 +17,7 @@ def patients(rows):
     x = rng.uniform(-2, 2, rows)
     time, censoring = rng.exponential(10 * np.exp(-(x**2))), rng.exponential(30, rows)
     columns = {"duration": np.minimum(time, censoring), "event": (time < censoring) * 1}
-    return pd.DataFrame(columns | {"x": x, "site": np.arange(rows) % 30, "who": np.arange(rows)})
+    return pd.DataFrame(columns | {"x": x, "site": np.arange(rows) % 8, "who": np.arange(rows)})
 
 
 def test_a_study_tells_deephit_from_cox_and_ends_with_the_model_of_all_rows():
@@ -36,9 +36,16 @@ def test_a_study_tells_deephit_from_cox_and_ends_with_the_model_of_all_rows():
     ]
     assert harrell.value == pytest.approx(np.mean(by_fold))
     alone = DeepHitEstimator(**QUICK, strategy="single").fit(
-        frame, id="site", drop="who", verbose=0
+        frame, id="who", drop="site", verbose=0
     )
     np.testing.assert_array_equal(model.predict(frame), alone.predict(frame))
+
+
+def test_a_group_does_not_hide_start_stop_rows():
+    frame = patients(60).assign(who=np.arange(60) // 2, site=np.arange(60) // 20)
+    frame = frame.assign(duration=np.tile([4, 9], 30), begin=np.tile([0, 4], 30))
+    with pytest.raises(InputError, match="start-stop rows"):
+        DeepHitEstimator().cross_validate(frame, id="who", entry="begin", group="site")
 
 
 def test_the_jackknife_covers_the_truth_95_times_in_100():
@@ -53,7 +60,7 @@ def test_the_jackknife_covers_the_truth_95_times_in_100():
         ({"folds": 1}, "from 2 to 20"),
         ({"fold": 3}, 'Did you mean "folds"'),
         ({"group": "who", "id": "site"}, "rows in two groups"),
-        ({"event": "rare", "drop": ["event", "who"]}, "Only 2 subjects have cause 2"),
+        ({"event": "rare", "drop": ["event", "who"]}, "Only 2 subjects or groups have cause 2"),
     ],
 )
 def test_a_study_that_cannot_be_made_is_refused(arguments, message):

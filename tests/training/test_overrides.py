@@ -66,6 +66,18 @@ def test_check_sees_the_data_that_the_override_passes_on_and_trains_nothing():
     assert_same_weights(model, build(Narrowing), 0)
 
 
+def test_check_does_not_train_another_model_that_the_override_fits():
+    inner = build(keras.Sequential)
+
+    class Wrapper(keras.Sequential):
+        def fit(self, x, y):
+            return inner.fit(x, y)
+
+    (finding,) = tfdist.check(build(Wrapper), X, Y, strategy="single").findings[-1:]
+    assert "did not call `super().fit`" in finding.message
+    assert_same_weights(inner, build(keras.Sequential), 0)
+
+
 def test_an_override_with_a_loop_of_its_own_is_refused():
     class Looping(keras.Sequential):
         def fit(self, x, y):

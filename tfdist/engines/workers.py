@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.data.resident import SharedTables
+from tfdist.errors import InputError
 from tfdist.planning.plan import Topology
 
 
@@ -58,6 +59,15 @@ class Worker:
     def __post_init__(self) -> None:
         of_numpy = np.random.RandomState(self.seed % 2**32)
         self.generators = random.Random(self.seed).getstate(), of_numpy.get_state()
+
+    def refuse_to_train_shared(self, trainable: Collection[Any]) -> None:
+        """Raise `InputError` if a callback has unfrozen a variable that other runs use too."""
+        for variable in trainable:
+            if id(variable) in self.shared_variables:
+                raise InputError(
+                    f'The variable "{variable.path}" has been unfrozen, but other runs share it. '
+                    "To fine-tune a layer, make or load it anew for each run."
+                )
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -120,6 +120,7 @@ def _in_half_precision(footprint: Footprint) -> Footprint:
             activations=Growth(*(part / 2 for part in profile.activations)),
             cpu_scratch=profile.cpu_scratch / 2,
             unfused_scratch=profile.unfused_scratch / 2,
+            gpu_surplus=profile.gpu_surplus / 2,
         )
     weights, optimizer = halved(footprint.weights), halved(footprint.optimizer)
     return replace(footprint, weights=weights, optimizer=optimizer, profile=profile)

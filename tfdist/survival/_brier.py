@@ -55,7 +55,9 @@ def brier_score(
     for point, column in zip(points, curves.column_at(points), strict=True):
         weight = weigh(point)
         error = (((outcomes.durations > point) | other_cause) - curves[column]) ** 2
-        scores.append(weight @ error / (weight if as_pycox else outcomes.weights).sum())
+        total = (weight if as_pycox else outcomes.weights).sum()
+        # Nobody is known of before the first entry, or between an early censoring and the next.
+        scores.append(weight @ error / total if weight.any() else np.nan)
     return np.array(scores)
 
 
@@ -102,6 +104,9 @@ def integrated_brier_score(
         convention=convention,
         **outcomes.arguments,
     )
+    points, scores = points[~np.isnan(scores)], scores[~np.isnan(scores)]
+    if len(points) < 2:
+        raise InputError("No row is followed at these times. Pass later ones in at.")
     rule = integrate.simpson if convention == "pycox" else integrate.trapezoid
     return float(rule(scores, x=points) / (points[-1] - points[0]))
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import tfdist
@@ -12,6 +14,9 @@ from tfdist.errors import InputError
 from tfdist.tables.cohort import Cohort, Roles, read_cohort
 from tfdist.tables.subjects import read_ids
 from tfdist.tables.table import from_frame, label
+
+# So many groups may be subjects, and are enough to hold some out for early stopping too.
+_FEWEST_SUBJECTS = 25
 
 
 def roles_from(duration: str | None, event: str, **given: Any) -> Roles:
@@ -29,17 +34,24 @@ def read_aloud(frame: pd.DataFrame, roles: Roles, verbose: Any) -> Cohort:
     return cohort
 
 
-def require_nested(frame: pd.DataFrame, subjects: str, group: str) -> None:
-    """Raise InputError if a subject has rows in two groups, and so could not be held out whole."""
+def read_in_groups(
+    frame: pd.DataFrame, roles: Roles, group: str | None, verbose: Any
+) -> tuple[Cohort, np.ndarray]:
+    """Read the subjects, and number each row's group. With no `group`, each subject is one."""
+    if group is None or roles.id == group:
+        cohort = read_aloud(frame, roles, verbose)
+        return cohort, cohort.subjects
     table = from_frame(frame)
-    ids, groups = (
-        read_ids(table, table.find(name, "Check its name.")) for name in (subjects, group)
-    )
-    if pd.Series(groups).groupby(ids).nunique().max() > 1:
+    groups = pd.factorize(read_ids(table, table.find(group, "Check group.")))[0]
+    if roles.id is None and groups.max() + 1 >= _FEWEST_SUBJECTS:
+        return read_aloud(frame, replace(roles, id=group), verbose), groups
+    cohort = read_aloud(frame, replace(roles, drop=[*roles.drop, group]), verbose)
+    if pd.Series(groups).groupby(cohort.subjects).nunique().max() > 1:
         raise InputError(
-            f'A subject of "{subjects}" has rows in two groups of "{group}", so no fold can hold '
+            f'A subject of "{roles.id}" has rows in two groups of "{group}", so no fold can hold '
             "either out whole. Put each subject in one group, or leave out group."
         )
+    return cohort, groups
 
 
 def listed(values: Any) -> list[Any]:

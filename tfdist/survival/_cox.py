@@ -37,7 +37,9 @@ def cox_curves(fitted: Fitted, training: Cohort, new: pd.DataFrame) -> Curves | 
     x, new_x = (pd.DataFrame(each[:, varies], dtype=float) for each in (x, new_x))
     ends, hazards = np.array(fitted.grid.ends), []
     weights = None if training.weights is None else training.weights / training.weights.mean()
-    given = {"entry": training.entry, "weights": weights}
+    # To lifelines, a row that enters at 0 is not at risk at 0.
+    entry = None if training.entry is None else np.where(training.entry > 0, training.entry, -1)
+    given = {"entry": entry, "weights": weights}
     columns = {name: values for name, values in given.items() if values is not None}
     roles = {f"{name}_col": name for name in columns}
     for cause in range(1, len(training.coding.causes) + 1):

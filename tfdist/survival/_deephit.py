@@ -107,18 +107,21 @@ class DeepHit(keras.Model):
         """Set the baseline to the Aalen-Johansen curve of `targets`. Call it before training.
 
         Args:
-            targets: The training rows' [bin, event] pairs, from `TimeGrid.targets`.
+            targets: The training rows' targets, from `TimeGrid.targets`.
         """
         rows = np.asarray(targets, np.float64)
-        if rows.ndim != 2 or rows.shape[1] != 2 or not np.isfinite(rows).all():
+        if rows.ndim != 2 or rows.shape[1] not in (2, 3) or not np.isfinite(rows).all():
             raise InputError(f"adapt needs finite [bin, event] rows; got shape {rows.shape}.")
-        position, event = rows.T
+        position, event, *entry = rows.T
         if not np.isin(event, np.arange(self.num_causes + 1)).all():
             raise InputError(f"Events must be 0 or a cause from 1 to num_causes={self.num_causes}.")
         counts = np.zeros((self.num_causes + 1, self.num_bins + 1))
         own_bin = np.clip(np.ceil(position), 0, self.num_bins).astype(int)
         np.add.at(counts, (event.astype(int), own_bin), 1)
         at_risk = np.cumsum(counts.sum(axis=0)[::-1])[::-1]
+        if entry:  # leave out the part of each bin that lies before a row's entry
+            absent = np.clip(entry[0][:, None] + 1 - np.arange(self.num_bins + 1), 0, 1)
+            at_risk = np.maximum(at_risk - absent.sum(axis=0), counts.sum(axis=0))
         # A pseudo-count of half an event per bin keeps the logit of an empty bin finite.
         hazard = (counts[1:, :-1] + 0.5 / self.num_causes) / (at_risk[:-1] + 1)
         surviving = np.cumprod(np.append(1, 1 - hazard.sum(axis=0)))

@@ -19,7 +19,7 @@ from tfdist.deephit_settings import Settings
 from tfdist.errors import InputError, did_you_mean, warn
 from tfdist.survival import _explanation, _horizon_scores, _plots, _scikit, _scores
 from tfdist.survival._calibration import Calibration
-from tfdist.survival._columns import listed, read_aloud, require_nested, roles_from
+from tfdist.survival._columns import read_aloud, read_in_groups, roles_from
 from tfdist.survival._curves import Curves, as_time, as_times
 from tfdist.survival._fitted import Fitted
 from tfdist.survival._grid import TimeGrid
@@ -119,8 +119,8 @@ class DeepHitEstimator(Settings):
             **fit_arguments: For `tfdist.fit`, such as `verbose`, `callbacks` and `checkpoint_dir`.
         """
         self._check_names(fit_arguments, _FIT_ARGUMENTS, "fit")
-        if y is None and not isinstance(duration, str | int | None):
-            y, duration = duration, None
+        if y is None and not isinstance(duration, str | int | None):  # as in fit(X, y, weights)
+            y, sample_weight = duration, sample_weight if isinstance(event, str) else event
         if y is not None:
             frame = _scikit.with_outcomes(frame, y, sample_weight)
             duration, event = _scikit.DURATION, _scikit.EVENT
@@ -151,7 +151,7 @@ class DeepHitEstimator(Settings):
     def cross_validate(
         self,
         frame: pd.DataFrame,
-        duration: str | None = None,
+        duration: Any = None,
         event: str = "event",
         *,
         folds: int = 5,
@@ -168,20 +168,19 @@ class DeepHitEstimator(Settings):
             duration: As in `fit`.
             event: As in `fit`.
             folds: Each gets its share of every outcome.
-            group: A column whose rows stay together, such as a subject or a hospital. It takes the
-                place of `id`, and is no feature.
+            group: A column whose rows stay together, such as a subject or a hospital. It is not
+                used as a feature.
             subgroups: A column by which `Study.scores_at` breaks its scores down.
             **arguments: Those of `fit` that name columns, and `verbose` and `checkpoint_dir`.
         """
         columns = {name: arguments.pop(name) for name in _COLUMN_ARGUMENTS if name in arguments}
-        if group is not None and (subjects := columns.get("id")) not in (None, group):
-            require_nested(frame, subjects, group)
-            columns["drop"] = [*listed(columns.get("drop")), subjects]
-        columns |= {} if group is None else {"id": group}
         self._check_names(arguments, _STUDY_ARGUMENTS, "cross_validate")
+        if not isinstance(duration, str | int | None):
+            frame = _scikit.with_outcomes(frame, duration)
+            duration, event = _scikit.DURATION, _scikit.EVENT
         roles = roles_from(duration, event, subgroups=subgroups, **columns)
-        cohort = read_aloud(frame, roles, arguments.get("verbose", "auto"))
-        return self._study_cohort(cohort, folds, **arguments)
+        cohort, groups = read_in_groups(frame, roles, group, arguments.get("verbose", "auto"))
+        return self._study_cohort(cohort, folds, groups, **arguments)
 
     @property
     def model_(self) -> keras.Model:
@@ -228,7 +227,9 @@ class DeepHitEstimator(Settings):
 
     def predict_median(self, frame: pd.DataFrame) -> pd.Series:
         """Return each subject's median survival time; infinity if it is beyond the follow-up."""
-        return pd.Series(self._curves(frame).median(), frame.index, name="median_time")
+        return pd.Series(
+            self._curves(frame).median(), _scikit.as_frame(frame).index, name="median_time"
+        )
 
     def predict_risk(self, frame: pd.DataFrame, cause: Cause | None = None) -> pd.Series:
         """Return the share of the follow-up time that each subject is expected to lose to `cause`.
@@ -236,18 +237,20 @@ class DeepHitEstimator(Settings):
         This is the cumulative incidence averaged over time. With no `cause`, any event counts.
         """
         number = None if cause is None else self._fitted.cause_number(cause)
-        return pd.Series(self._curves(frame).of_cause(number).risk(), frame.index, name="risk")
+        return pd.Series(
+            self._curves(frame).of_cause(number).risk(), _scikit.as_frame(frame).index, name="risk"
+        )
 
     def predict(self, frame: pd.DataFrame) -> np.ndarray:
         """Return `predict_risk` for any cause, as an array."""
         return self._curves(frame).risk()
 
-    def score(self, frame: pd.DataFrame, y: Any = None) -> float:
+    def score(self, frame: pd.DataFrame, y: Any = None, sample_weight: Any = None) -> float:
         """Return Antolini's concordance, averaged over the causes. Higher is better.
 
         The outcomes come from `y`, in scikit-survival's format, or else from `frame`'s columns.
         """
-        cohort = self._cohort(frame, y=y)
+        cohort = self._cohort(frame, y=y, sample_weight=sample_weight)
         return _scores.mean_concordance(Outcomes.of(cohort), self._fitted.curves(cohort.features))
 
     def evaluate(
@@ -341,14 +344,18 @@ class DeepHitEstimator(Settings):
     def plot_survival(self, frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
         """Plot each subject's survival curve, and return the axes."""
         curves = self.predict_survival_function(frame)
-        return _plots.plot_survival(curves.index, curves.T, list(frame.index), ax=ax)
+        return _plots.plot_survival(
+            curves.index, curves.T, list(_scikit.as_frame(frame).index), ax=ax
+        )
 
     def plot_incidence(
         self, frame: pd.DataFrame, cause: Cause | None = None, ax: Axes | None = None
     ) -> Axes:
         """Plot each subject's cumulative incidence of `cause`, and return the axes."""
         curves = self.predict_cumulative_incidence(frame, cause=cause)
-        return _plots.plot_incidence(curves.index, curves.T, list(frame.index), cause=cause, ax=ax)
+        return _plots.plot_incidence(
+            curves.index, curves.T, list(_scikit.as_frame(frame).index), cause=cause, ax=ax
+        )
 
     def plot_calibration(
         self, frame: pd.DataFrame, time: float | None = None, ax: Axes | None = None
@@ -422,8 +429,11 @@ class DeepHitEstimator(Settings):
         self._state, self.plan_ = training.finish(history), history.plan
         return self
 
-    def _study_cohort(self, cohort: Cohort, folds: int, **arguments: Any) -> Study:
-        study, self._state, history = run_study(self, cohort, folds, **arguments)
+    def _study_cohort(
+        self, cohort: Cohort, folds: int, groups: np.ndarray | None = None, **arguments: Any
+    ) -> Study:
+        groups = cohort.subjects if groups is None else groups
+        study, self._state, history = run_study(self, cohort, folds, groups, **arguments)
         self.plan_ = history.plan
         return study
 
@@ -452,12 +462,22 @@ class DeepHitEstimator(Settings):
     def _curves(self, frame: pd.DataFrame) -> Curves:
         return self._fitted.curves(self._features(frame))
 
-    def _cohort(self, frame: pd.DataFrame, subgroups: str | None = None, y: Any = None) -> Cohort:
+    def _cohort(
+        self,
+        frame: pd.DataFrame,
+        subgroups: str | None = None,
+        y: Any = None,
+        sample_weight: Any = None,
+    ) -> Cohort:
         fitted = self._fitted
         roles = dataclasses.replace(fitted.roles, subgroups=subgroups)
+        if y is None and sample_weight is not None:
+            raise InputError("sample_weight goes with y. In a frame, weights are a column.")
         if y is not None:
-            frame, own = _scikit.with_outcomes(frame, y), (_scikit.DURATION, _scikit.EVENT)
+            frame = _scikit.with_outcomes(frame, y, sample_weight)
+            own = _scikit.DURATION, _scikit.EVENT
             weights = None if roles.weights == _scikit.WEIGHT else roles.weights
+            weights = weights if sample_weight is None else _scikit.WEIGHT
             roles = dataclasses.replace(
                 roles, duration=own[0], event=own[1], start=None, end=None, weights=weights
             )
@@ -482,4 +502,4 @@ class _NotFitted(InputError, AttributeError):
 
 
 def _by_time(values: np.ndarray, times: np.ndarray, frame: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame(values.T, pd.Index(times, name="time"), frame.index)
+    return pd.DataFrame(values.T, pd.Index(times, name="time"), _scikit.as_frame(frame).index)

@@ -85,7 +85,7 @@ def plot_calibration(
     ax.plot([0, top], [0, top], ":", color="grey", zorder=1)
     ax.set(
         xlabel=f"Predicted probability by time {next(iter(by_cause.values())).time:.4g}",
-        ylabel=f"Observed ({'Aalen-Johansen' if len(by_cause) > 1 else 'Kaplan-Meier'})",
+        ylabel="Observed (Aalen-Johansen)" if len(by_cause) > 1 else "Observed probability",
         xlim=(0, top),
         ylim=(0, top),
     )

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.errors import InputError
+from tfdist.errors import InputError, warn
 from tfdist.survival._bootstrap import bootstrap_interval
 from tfdist.survival._brier import integrated_brier_score, integration_times
 from tfdist.survival._calibration import Calibration, calibration, calibration_interval
 from tfdist.survival._concordance import concordance_td, harrell_concordance, uno_concordance
 from tfdist.survival._curves import Curves, as_time
+from tfdist.survival._observed import still_followed
 from tfdist.survival._outcomes import Outcomes
 
 # Beyond this quantile of the durations, so few rows remain that Uno's weights swamp the score.
@@ -75,6 +76,10 @@ def all_scores(
     outcomes: Outcomes, curves: Curves, folds: np.ndarray | None = None
 ) -> dict[Key, float]:
     """Return every score by (name, cause). It is NaN where these rows cannot give it."""
+    try:
+        still_followed(outcomes, events_leave_first=True)
+    except InputError as error:
+        warn(f"The scores that weigh for censoring are NaN. {error}")
     errors = [calibration_of(outcomes, curves, n + 1).error for n in range(curves.num_causes)]
     values = [*_brier_and_concordances(outcomes, curves, folds), *errors]
     return dict(zip(score_keys(curves.num_causes), values, strict=True))

@@ -55,6 +55,7 @@ class Study:
     curves: Curves
     cox_curves: Curves | None
     _cohort: Cohort
+    _groups: np.ndarray
     _first_fold_model: Fitted
     _seed: int
 
@@ -76,9 +77,7 @@ class Study:
         for prefix, curves in (("", self.curves), ("cox_", self.cox_curves)):
             if curves is not None:
                 table.loc[errors, [f"{prefix}low", f"{prefix}high"]] = (
-                    _scores.calibration_intervals(
-                        outcomes, curves, self._cohort.subjects, 200, self._seed
-                    )
+                    _scores.calibration_intervals(outcomes, curves, self._groups, 200, self._seed)
                 )
         return table
 
@@ -113,7 +112,7 @@ class Study:
 
         Each replicate leaves out the same subjects for both models, so the difference is paired.
         """
-        subjects = pd.factorize(self._cohort.subjects[rows])[0]
+        subjects = pd.factorize(self._groups[rows])[0]
         count = min(_JACKKNIFE_PARTS, subjects.max() + 1)
         part = np.random.default_rng(self._seed).permutation(subjects.max() + 1)[subjects] % count
         samples = [rows, *(rows[part != each] for each in range(count) if count > 1)]
@@ -143,10 +142,10 @@ def jackknife_interval(estimate: np.ndarray, replicates: np.ndarray) -> np.ndarr
 
 
 def run_study(
-    settings: Settings, cohort: Cohort, folds: int, **fit_arguments: Any
+    settings: Settings, cohort: Cohort, folds: int, groups: np.ndarray, **fit_arguments: Any
 ) -> tuple[Study, Fitted, Any]:
     """Train all folds and the final model side by side; return the study, model and history."""
-    fold = _assign_folds(cohort, folds, settings)
+    fold = _assign_folds(cohort, groups, folds, settings)
     whole = Training(settings, cohort, None, grid_for(settings, cohort))
     with warnings.catch_warnings(action="ignore"):  # the whole table has already warned
         parts = [
@@ -165,26 +164,26 @@ def run_study(
     joined = partial(_joined, whole.grid, np.argsort(np.argsort(fold, kind="stable")))
     of_cox = None if None in cox else joined(cox)
     return (
-        Study(fold, joined(ours), of_cox, cohort, of_folds[0], settings.seed),
+        Study(fold, joined(ours), of_cox, cohort, groups, of_folds[0], settings.seed),
         fitted,
         histories[0],
     )
 
 
-def _assign_folds(cohort: Cohort, folds: Any, settings: Settings) -> np.ndarray:
+def _assign_folds(cohort: Cohort, groups: np.ndarray, folds: Any, settings: Settings) -> np.ndarray:
     check_settings(settings)
     if type(folds) is not int or not 2 <= folds <= _MOST_FOLDS:
         raise InputError(f"folds is {folds!r}. Pass a whole number from 2 to {_MOST_FOLDS}.")
     if settings.strategy not in ("auto", "single"):
         raise InputError('Each fold trains on one device, so strategy must be "auto" or "single".')
-    outcomes = outcome_of_subjects(cohort.subjects, cohort.events)
+    outcomes = outcome_of_subjects(groups, cohort.events)
     for number, cause in enumerate(cohort.coding.causes, start=1):
-        if (count := len(set(cohort.subjects[cohort.events == number]))) < folds:
+        if (count := len(set(groups[cohort.events == number]))) < folds:
             raise InputError(
-                f"Only {count} subjects have cause {cause}, and each of {folds} folds needs one. "
-                "Use fewer folds, or merge that cause with another."
+                f"Only {count} subjects or groups have cause {cause}, and each of {folds} "
+                "folds needs one. Use fewer folds, or merge that cause with another."
             )
-    return stratified_folds(outcomes, folds, settings.seed)[cohort.subjects]
+    return stratified_folds(outcomes, folds, settings.seed)[groups]
 
 
 def _joined(grid: TimeGrid, order: np.ndarray, by_fold: Sequence[Any]) -> Curves:

@@ -33,6 +33,8 @@ class Route:
     method: str
     target: Callable[..., Any]
     taken: bool = False
+    # Whether another model's call of the method ends the block, as it must in a check.
+    stops_others: bool = False
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self.taken = True
@@ -96,8 +98,12 @@ def check_through_override(
         findings.extend(check(*passed_on, **by_name | ours))
         raise _Reached
 
-    with suppress(_Reached), routed(model, "fit", stop):
+    with suppress(_Reached), routed(model, "fit", stop) as route:
+        route.stops_others = True
         model.fit(*([x] if y is None else [x, y]), **keywords)
+    if not route.taken:
+        cause = f"{type(model).__name__}.fit did not call `super().fit`, so tfdist would not run."
+        findings.append(Finding("caution", "warning", cause, "Call that, or `tfdist.fit`, there."))
     return findings
 
 
@@ -161,7 +167,9 @@ def routed(model: keras.Model, method: str, target: Callable[..., Any]) -> Itera
 def _dispatcher(method: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
     def dispatch(self: keras.Model, *arguments: Any, **keywords: Any) -> Any:
-        route = _route_of(self, method)
+        route, current = _route_of(self, method), _route.get()
+        if route is None and current and current.stops_others and current.method == method:
+            raise _Reached
         return route(*arguments, **keywords) if route else stock(self, *arguments, **keywords)
 
     return dispatch

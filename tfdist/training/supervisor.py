@@ -12,6 +12,7 @@ import keras
 
 from tfdist.engines import reuse
 from tfdist.engines.base import Engine, Step, Workload
+from tfdist.engines.workers import current_worker
 from tfdist.errors import Finding, OutOfMemory, XlaRefused, warn
 from tfdist.hardware.catalogue import load_catalogue
 from tfdist.hardware.description import Hardware
@@ -146,6 +147,8 @@ class Supervisor:
 
     def _inspect(self) -> Facts:
         mode, source, _ = self._workload
+        if mode == "train" and (worker := current_worker()):
+            worker.refuse_to_train_shared(self._model.trainable_variables)
         traits = self._engine.inspect(self._workload)
         return inspect_model(self._model, mode, source.example, source.rows_a_batch, traits)
 

@@ -81,6 +81,29 @@ def test_runs_may_share_frozen_layers():
         assert_same_weights(run["model"], stock)
 
 
+def test_a_shared_layer_cannot_be_unfrozen():
+    base = layers.Dense(3, trainable=False)
+
+    class Unfreeze(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            base.trainable = True
+            self.model.compile("sgd", "mse")
+
+    runs = [{"model": mlp(base), "callbacks": [Unfreeze()]} for _ in "ab"]
+    before = base.kernel.numpy()
+    with pytest.raises(tfdist.RunsFailed, match="has been unfrozen, but other runs share it"):
+        tfdist.fit_many(runs, epochs=2, **SHORT)
+    np.testing.assert_array_equal(base.kernel.numpy(), before)
+
+
+def test_resume_from_starts_a_run_that_had_not_saved_yet(tmp_path):
+    tfdist.fit_many([{"model": mlp()}], checkpoint_dir=tmp_path, **SHORT)
+    (tmp_path / "run-1").mkdir()
+    runs = [{"model": mlp()} for _ in "abc"]
+    histories = tfdist.fit_many(runs, resume_from=tmp_path, epochs=2, **SHORT)
+    assert [each.epoch for each in histories] == [[0, 1]] * 3
+
+
 def test_a_failed_run_is_named_and_the_others_are_kept(capsys):
     runs = [{"model": mlp()}, {"model": mlp(), "x": X[:, :2]}, {"model": mlp()}]
     with pytest.raises(
@@ -107,6 +130,14 @@ def sharing(what):
     if what == "variable":
         layer = layers.Dense(3)
         return [{"model": mlp(layer)} for _ in "ab"]
+    if what == "layer":
+        unbuilt = layers.Dense(1)
+        models = [keras.Sequential([unbuilt]) for _ in "ab"]
+        return [{"model": model.compile("sgd", "mse") or model} for model in models]
+    if what == "path":
+        return [
+            {"model": mlp(), "callbacks": [keras.callbacks.BackupAndRestore("b")]} for _ in "ab"
+        ]
     if what == "metric":
         metric = keras.metrics.MeanAbsoluteError()
         return [{"model": mlp(metrics=[metric])} for _ in "ab"]
@@ -120,7 +151,17 @@ def sharing(what):
 
 @pytest.mark.parametrize(
     "what",
-    ["model", "optimizer", "variable", "metric", "EarlyStopping", "generator", "checkpoint_dir"],
+    [
+        "model",
+        "optimizer",
+        "variable",
+        "layer",
+        "path",
+        "metric",
+        "EarlyStopping",
+        "generator",
+        "checkpoint_dir",
+    ],
 )
 def test_runs_that_would_disturb_one_another_are_refused(what):
     with pytest.raises(tfdist.TfdistError, match=f"Runs 0 and 1 share (one|the) {what}"):

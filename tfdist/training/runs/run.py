@@ -22,6 +22,7 @@ from tfdist.training.overrides import has_override
 
 # `fit_many` gives each run one device, so these do not apply.
 _FOR_SEVERAL_DEVICES = {"strategy", "sharded_input", "compression", "stall_timeout"}
+_PATHS_OF_CALLBACKS = ("backup_dir", "filename", "filepath", "log_dir")
 _FIT_ARGUMENTS = {each.name for each in fields(Arguments)} - _FOR_SEVERAL_DEVICES - {"steps"}
 
 
@@ -56,9 +57,11 @@ def runs_from(runs: Any, shared: Mapping[str, Any], work: Callable[..., Any]) ->
         if shared.get("checkpoint_dir") is not None and "checkpoint_dir" not in own:
             arguments["checkpoint_dir"] = Path(shared["checkpoint_dir"], f"run-{index}")
         if shared.get("resume_from") is not None and "resume_from" not in own:
-            earlier = Path(shared["resume_from"], f"run-{index}").expanduser()
-            never_began = earlier.with_name("run-0").exists() and not earlier.exists()
-            arguments["resume_from"] = None if never_began else earlier
+            saved = Path(shared["resume_from"]).expanduser().glob("run-*/checkpoint-*.tfdist")
+            folders = {path.parent.name for path in saved}
+            never_saved = folders and f"run-{index}" not in folders
+            earlier = Path(shared["resume_from"], f"run-{index}")
+            arguments["resume_from"] = None if never_saved else earlier
         try:
             _check(arguments)
         except TfdistError as error:
@@ -117,6 +120,9 @@ def _changed_by(run: Run) -> Iterator[tuple[Any, str, str]]:
     for metric in [*single_metrics(model), *metrics_to_compile(model)]:
         if isinstance(metric, keras.Metric):
             yield id(metric), f'the metric "{metric.name}"', own
+    for layer in all_layers(model):
+        if not layer.built and layer is not model:  # its variables are yet to come
+            yield id(layer), f'the layer "{layer.name}"', own
     frozen = set(map(id, _frozen(model)))
     for variable in state_of(model, "train").values():
         if id(variable) not in frozen:
@@ -127,6 +133,10 @@ def _changed_by(run: Run) -> Iterator[tuple[Any, str, str]]:
             )
     for callback in flatten_callbacks(arguments.get("callbacks")):
         yield id(callback), f"one {type(callback).__name__}", own
+        for path in (getattr(callback, name, None) for name in _PATHS_OF_CALLBACKS):
+            if isinstance(path, str | os.PathLike):
+                fix = "Put a number in each one's path, for example from an itertools.count()."
+                yield os.path.realpath(path), f"the path of a {type(callback).__name__}", fix
     for name in ("x", "validation_data"):
         if changes_when_read(arguments.get(name)):
             yield id(arguments[name]), f"one {type(arguments[name]).__name__} as {name}", own

@@ -138,5 +138,7 @@ def _saving_at_sigterm(pool: Pool, runs: Sequence[Run]) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        if pool.terminated and callable(before):
+            before(signal.SIGTERM, None)
     if pool.terminated:
         raise SystemExit(SIGTERM_STATUS)
