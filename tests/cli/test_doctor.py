@@ -5,7 +5,7 @@ import pytest
 
 import tfdist
 from tests import machines
-from tests.support import run_python
+from tests.support import ON_TENSORFLOW, run_python
 from tfdist.cli import _verify, main
 from tfdist.hardware import detect
 from tfdist.hardware.description import Hardware
@@ -83,6 +83,7 @@ def test_doctor_shows_a_machine_on_one_screen(
     assert len(screen.splitlines()) <= 24
 
 
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="only TensorFlow has a bridge")
 def test_doctor_tries_the_bridge_to_jax(monkeypatch, capsys):
     monkeypatch.setattr("tfdist.engines.tf.bridge.trial._failure", lambda: "AttributeError")
     assert main(["doctor"]) == 1

@@ -18,7 +18,8 @@ def test_ranks_train_their_parts_and_each_can_read_all(kind):
     def build():
         keras.utils.set_random_seed(0)
         optimizer = kind(0.001, global_clipnorm=0.5, use_ema=True, ema_overwrite_frequency=4)
-        return quick_mlp(*(layers.Dense(64, "tanh") for _ in range(7)), optimizer=optimizer)
+        # Every count of ranks times devices here divides 144, so the biases are split too.
+        return quick_mlp(*(layers.Dense(144, "tanh") for _ in range(7)), optimizer=optimizer)
 
     def measure(epoch, logs):
         held.append(sum(state_by_device(ours).values()))

@@ -106,7 +106,7 @@ def test_auto_splits_only_a_model_that_does_not_fit(monkeypatch):
 
     assert fit("8MB") == "mirrored"
     assert fit("3.6MB") in SPLITS
-    assert "[model-too-large]" in fit("500kB")
+    assert "[model-too-large]" in fit("300kB")  # less than a device's part of the variables
 
 
 @pytest.mark.parametrize("strategy", SPLITS)

@@ -117,11 +117,11 @@ def test_the_estimate_leaves_training_as_it_was():
     assert found == expected and len(found) == 3
 
 
-def test_a_batch_too_large_for_batch_normalization_is_refused_with_the_argument_to_pass():
+def test_a_batch_too_large_for_batch_normalization_is_named_with_the_argument_to_pass():
     model = mlp(layers.Dense(512, "relu"), layers.BatchNormalization())
     batch = Batch(*regression(4000))
-    with pytest.raises(CheckError, match=r"would fit.*micro_batch_size.*BatchNormalization"):
-        sized(model, batch, 4_000_000, "single")
+    with pytest.warns(tfdist.TfdistWarning, match=r"would fit.*micro_batch_size.*BatchNormal"):
+        assert sized(model, batch, 4_000_000, "single").micro_batch_size is None
     with pytest.warns(tfdist.TfdistWarning, match="statistics from micro-batches"):
         assert sized(model, batch, 4_000_000, "single", 100).micro_batch_size == 100
 
