@@ -43,7 +43,7 @@ def _seconds(contender: str) -> float:
         tfdist.fit_many(runs, epochs=_EPOCHS, verbose=0)
     elif "device" in contender:  # four long runs, which two devices can share evenly
         at_once = 1 if contender == "one device" else 2
-        tfdist.fit_many(runs[:4], epochs=8 * _EPOCHS, verbose=0, max_parallel=at_once)
+        tfdist.fit_many(runs[:4], epochs=4 * _EPOCHS, verbose=0, max_parallel=at_once)
     else:
         for run in runs:
             fit = type(run["model"]).fit if contender == "stock" else tfdist.fit

@@ -60,8 +60,9 @@ def test_jax_trains_a_model_that_tensorflow_saved_from_a_tf_dataset(tmp_path):
         from tests.support import regression
         model = keras.saving.load_model({str(tmp_path / "model.keras")!r})
         dataset = tf.data.Dataset.from_tensor_slices(regression(37)).batch(8)
+        was_on, model.jit_compile = model.jit_compile, True
         history = tfdist.fit(model, dataset, verbose=0)
-        print(model.jit_compile, history.plan.xla, history.plan.replicas, *history.history["loss"])
+        print(was_on, history.plan.xla, history.plan.replicas, *history.history["loss"])
         """
     )
     *facts, loss = printed.split()

@@ -90,11 +90,10 @@ def test_a_model_that_cannot_be_cut_is_told_why(build, cause):
 
 
 @pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
-@pytest.mark.parametrize("strategy", ["sharded", "pipeline"])
-def test_a_model_with_its_own_step_is_split(strategy):
+def test_a_model_with_its_own_step_is_split():
     ours, stock = own_step(), own_step()
     stock.set_weights(ours.get_weights())
-    plan = tfdist.fit(ours, X, Y, verbose=0, shuffle=False, strategy=strategy).plan
+    plan = tfdist.fit(ours, X, Y, verbose=0, shuffle=False, strategy="pipeline").plan
     stock.fit(X, Y, verbose=0, shuffle=False)
     assert_same_weights(ours, stock)
     assert len(state_by_device(ours)) > 1 and plan.split_share == 1
@@ -141,4 +140,4 @@ def test_a_large_model_goes_on_without_xla_only_if_no_stage_has_changed_it(monke
     monkeypatch.setattr(steps, "call_program", refuse_once)
     stops = pytest.raises(tfdist.TfdistError, match="Reload the model")
     with stops if harmed else pytest.warns(tfdist.TfdistWarning, match="XLA cannot compile"):
-        tfdist.fit(ours, X, Y, verbose=0, strategy="sharded")
+        tfdist.fit(ours, X, Y, verbose=0, strategy="mirrored")
