@@ -45,7 +45,9 @@ def _saved_by_tensorflow(folder: Path) -> keras.Model:
     save = "import sys, benchmarks.workload as w; w.make_model().save(sys.argv[1])"
     environment = {**os.environ, "KERAS_BACKEND": "tensorflow"}
     subprocess.run([".venv/bin/python", "-c", save, path], env=environment, check=True)
-    return keras.saving.load_model(path)
+    model = keras.saving.load_model(path)
+    model.jit_compile = True  # which Keras leaves off on a CPU under TensorFlow
+    return model
 
 
 def _data_parallel(arrays: dict[str, Any]) -> Contender:

@@ -33,13 +33,9 @@ pytest.register_assert_rewrite("tests.support", "tests.parity.oracle")
 collect_ignore = ["builds", "launch", "ranks", "engines/tf" if BACKEND == "jax" else "engines/jax"]
 collect_ignore += ["model/rows"] if BACKEND == "jax" else []
 collect_ignore += ["examples"]  # And `scripts/test-examples` these.
-# These are slow, and run only when named, as `.ci/run` does.
+# These are slow, and run only when named, as `.ci/run all` does.
 collect_ignore += ["engines/tf/test_tpu.py", "engines/tf/test_pipeline.py"]
 collect_ignore += ["training/test_split_models.py", "training/test_micro_batches.py"]
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "beyond_core: a parity case that CI runs on few engines")
 
 
 def pytest_addoption(parser):

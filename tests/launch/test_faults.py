@@ -29,17 +29,20 @@ def after_fit(code, **arguments):
 
 
 @pytest.mark.parametrize("before", ["", "threading.Thread(target=time.sleep, args=[100]).start();"])
+@pytest.mark.beyond_core
 def test_an_exception_outside_a_call_ends_ranks_that_are_busy(before):
     job = after_fit(f"{before}1 / 0 if tfdist.rank() else time.sleep(100)")
     assert job.status and job.seconds_after_the_fault() < 30
     assert "rank 1 of 2 failed with ZeroDivisionError" in job.output
 
 
+@pytest.mark.beyond_core
 def test_setup_and_fit_leave_exit_and_excepthook_alone():
     job = after_fit('sys.stdout.write(f"same: {originals == (sys.exit, sys.excepthook)}\\n")')
     assert job.status == 0 and job.output.count("same: True") == 2, job.output
 
 
+@pytest.mark.beyond_core
 def test_a_rank_that_exits_early_and_well_waits_for_the_chief_and_says_so():
     code = 'sys.exit(0) if tfdist.rank() else time.sleep(12); print("saved")'
     job = after_fit(code, stall_timeout=8)
@@ -58,24 +61,28 @@ def test_a_rank_that_skips_the_call_is_named():
     assert job.status and "rank 1 has ended its script" in job.output
 
 
+@pytest.mark.beyond_core
 def test_a_rank_that_exits_with_a_failure_after_the_last_call_fails_the_job():
     job = mpirun(training(), FAULT="exit")
     assert job.status and job.seconds_after_the_fault() < 30
     assert "No room for the model." in job.output
 
 
+@pytest.mark.beyond_core
 def test_a_rank_that_exits_with_a_failure_inside_a_call_ends_the_job():
     job = mpirun(training(), FAULT="quit")
     assert job.status and job.seconds_after_the_fault() < 30
     assert "rank 1 has failed" in job.output and "SystemExit: 3" in job.output
 
 
+@pytest.mark.beyond_core
 def test_a_slow_rank_is_named_and_the_job_goes_on():
     job = mpirun(training(stall_timeout=2), FAULT="nap")
     assert job.status == 0 and len(job.results) == 2
     assert "rank 1 has stalled the job for" in job.output and "in a callback" in job.output
 
 
+@pytest.mark.beyond_core
 def test_a_frozen_rank_is_named_and_the_job_ends():
     chief, worker = start_by_hand(training(stall_timeout=3), FAULT="freeze")
     try:

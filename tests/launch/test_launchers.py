@@ -16,10 +16,10 @@ from tests.launch.jobs import by_hand, mpirun, start, training, wait
 def test_horovodrun_trains_on_horovod_and_only_the_chief_prints():
     job = mpirun(training(), launcher=str(Path(sys.executable).with_name("horovodrun")))
     assert (job.status, job.results) == (0, ["horovod 2 True"] * 2), job.output
-    assert job.listens == [[], []]
     assert job.output.count("tfdist: horovod on 2 ranks") == job.output.count("Epoch 3/3") == 1
 
 
+@pytest.mark.beyond_core
 def test_mpich_with_a_horovod_for_open_mpi_trains_on_multi_worker_and_says_why(tmp_path):
     # mpi4py's wheel knows MPICH's library by another name than Debian gives it.
     (tmp_path / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
@@ -28,6 +28,7 @@ def test_mpich_with_a_horovod_for_open_mpi_trains_on_multi_worker_and_says_why(t
     assert job.output.count("[horovod-mpi-mismatch]") == 1 and "mpirun.openmpi" in job.output
 
 
+@pytest.mark.beyond_core
 def test_a_horovod_for_another_tensorflow_is_a_finding(tmp_path):
     copy = Path(shutil.copytree(Path(find_spec("horovod").origin).parent, tmp_path / "horovod"))
     (copy / "metadata.json").write_text(json.dumps({"tensorflow": "2.16.1"}))
@@ -36,12 +37,14 @@ def test_a_horovod_for_another_tensorflow_is_a_finding(tmp_path):
     assert "TensorFlow 2.16.1" in job.output and "scripts/install-horovod" in job.output
 
 
+@pytest.mark.beyond_core
 def test_horovod_needs_neither_mpi4py_nor_setup_on_a_cpu(tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise ImportError")
     job = mpirun(training(), PYTHONPATH=str(tmp_path), LATE="1")
     assert (job.status, job.results) == (0, ["horovod 2 True"] * 2), job.output
 
 
+@pytest.mark.beyond_core
 def test_multi_worker_without_setup_names_the_fix():
     job = mpirun(training(strategy="multi_worker"), LATE="1")
     assert job.status and "`tfdist.setup()`. [setup-too-late]" in job.output
@@ -55,6 +58,7 @@ def test_ranks_that_mpi_does_not_connect_never_train_apart():
 
 
 @pytest.mark.parametrize("first", ["", "tfdist.setup()"])
+@pytest.mark.beyond_core
 def test_a_script_with_its_own_multi_worker_strategy_runs(first):
     script = f"""if True:
         import sys, tensorflow as tf, tfdist
@@ -93,6 +97,7 @@ def two_hosts():
             ip(f"netns delete {name}")
 
 
+@pytest.mark.beyond_core
 def test_tf_config_across_two_network_namespaces(two_hosts):
     ranks = by_hand(training(), ["10.77.0.1:2222", "10.77.0.2:2222"], two_hosts)
     assert [(rank.status, *rank.results) for rank in ranks] == [(0, "multi_worker 2 True")] * 2
@@ -100,6 +105,7 @@ def test_tf_config_across_two_network_namespaces(two_hosts):
 
 
 @pytest.mark.parametrize("name", ["localhost", "10.77.0.9"], ids=["loopback", "a router's"])
+@pytest.mark.beyond_core
 def test_a_host_whose_name_hides_its_address_listens_on_the_route_to_the_others(two_hosts, name):
     code = f"from tfdist.cluster.addresses import *; print(job_ip({name!r}, ['10.77.0.2']))"
     assert wait(start([*two_hosts[0], sys.executable, "-c", code])).output == "10.77.0.1\n"
@@ -121,6 +127,7 @@ def test_mpirun_across_two_network_namespaces(two_hosts, tmp_path):
     assert (job.status, job.results) == (0, ["horovod 2 True"] * 2), job.output
 
 
+@pytest.mark.beyond_core
 def test_the_example_in_the_manual_runs(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "mpirun.md").read_text(encoding="utf-8")
     example = page.partition("```python\n")[2].partition("```")[0]

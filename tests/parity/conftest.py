@@ -1,7 +1,5 @@
 """The engines that the parity suite holds to the contract. A new engine is one more line."""
 
-import os
-
 import pytest
 
 import tfdist
@@ -46,17 +44,6 @@ def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
         asked = metafunc.config.getoption("engines")
         metafunc.parametrize("engine", asked.split(",") if asked else USUAL, indirect=True)
-
-
-def pytest_collection_modifyitems(config, items):
-    """PARITY_CASES is "core", "rest" (all other parity cases, and no other test), or unset."""
-    wanted = os.environ.get("PARITY_CASES")
-    if wanted:
-        unwanted = {
-            i for i in items if bool(i.get_closest_marker("beyond_core")) != (wanted == "rest")
-        }
-        config.hook.pytest_deselected(items=list(unwanted))
-        items[:] = [item for item in items if item not in unwanted]
 
 
 @pytest.fixture
