@@ -32,7 +32,7 @@ def rewrites_for(mesh: Mesh | None) -> dict[str, Rewrite]:
 
     functions = {name: getattr(jax.lax, name) for name in _FUNCTIONS} | {"copy": lambda x: x}
     rewrites = {f"mhlo.{name}": _always(function) for name, function in functions.items()}
-    if mesh and mesh.size > 1:
+    if mesh and (mesh.size > 1 or mesh.platform == "cpu"):
         rewrites["stablehlo.rng_bit_generator"] = _drawing
     # Otherwise each device would round its part of a gradient.
     # Not on a GPU, which would lose cuDNN's tensor cores.
@@ -49,6 +49,8 @@ def philox(state: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
     XLA has each device draw the whole array. Here each element is a function of its position, so
     a device computes only its own part.
     """
+    # Otherwise XLA fuses the making of the key into each element, and runs the rounds once a word.
+    state = jax.lax.optimization_barrier(state)
     # One counter gives four words. Where the last axis does not divide, each element picks one.
     group = 4 if shape[-1] % 4 == 0 else 1
     counters = (*shape[:-1], shape[-1] // group)
@@ -64,7 +66,7 @@ def philox(state: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
         words = [second[1] ^ words[1] ^ key[0], second[0], first[1] ^ words[3] ^ key[1], first[0]]
         key = [half + jnp.uint32(by) for half, by in zip(key, _PHILOX_INCREMENTS, strict=True)]
     if group == 4:
-        bits = jnp.stack(words, -1).reshape(shape)
+        bits = jnp.stack(jax.lax.optimization_barrier(words), -1).reshape(shape)
     else:
         bits = jax.lax.select_n(jnp.asarray(position % 4, "int32"), *words)
     return jnp.stack([state[0], *_advanced(state, -(-math.prod(shape) // 4))]), bits
