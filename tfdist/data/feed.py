@@ -24,6 +24,8 @@ from tfdist.errors import warn
 
 # Arrays up to this size stay on the device; larger ones stream, to leave memory for the model.
 RESIDENT_BYTES = 1 << 30
+# Padding copies the table at every call, so only a small one is padded.
+_PADDED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,8 @@ class Feed:
             return self._stream(self._batches)
         is_small = source.fits_in(RESIDENT_BYTES, self._consumer.array_bytes)
         if self._table is None and self._may_reside() and is_small:
-            rows = padded_rows(source.rows) if self._consumer.pads_table else source.rows
+            pads = self._consumer.pads_table and source.fits_in(_PADDED_BYTES)
+            rows = padded_rows(source.rows) if pads else source.rows
             table = source.cast_table().map(partial(pad, rows=rows))
             self._table = (self._consumer.place_table or place)(table)
         if self._table is not None:

@@ -28,8 +28,12 @@ def padded_rows(rows: int) -> int:
 
 
 def pad(array: np.ndarray, rows: int) -> np.ndarray:
-    """Lengthen an array by repeating its rows."""
-    return array if len(array) == rows else np.resize(array, (rows, *array.shape[1:]))
+    """Lengthen an array to `rows` rows, by repeating its last one."""
+    if len(array) == rows:
+        return array
+    if not len(array):
+        return np.zeros((rows, *array.shape[1:]), array.dtype)
+    return np.concatenate([array, np.repeat(array[-1:], rows - len(array), axis=0)])
 
 
 class SharedTables:
