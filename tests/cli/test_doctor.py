@@ -11,6 +11,7 @@ from tfdist.hardware import detect
 from tfdist.hardware.description import Hardware
 
 
+@pytest.mark.beyond_core
 def test_doctor_verifies_every_model_beside_keras(succeeds):
     result = json.loads(succeeds("doctor", "--verify", "--strategies", "mirrored", "--json").out)
     assert (result["ok"], result["findings"]) == (True, [])

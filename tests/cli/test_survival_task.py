@@ -83,6 +83,7 @@ def test_only_training_rows_shape_the_encoding_and_the_grid(run, patients):
     assert set(manifest["bin_ends"]) <= set(train.duration)
 
 
+@pytest.mark.beyond_core
 def test_the_resolved_config_repeats_the_run_and_json_is_all_of_stdout(run, succeeds, tmp_path):
     again = shutil.copytree(run, tmp_path / "again")
     (again / "notes.txt").write_text("mine")
@@ -101,6 +102,7 @@ def test_a_failed_run_leaves_the_old_one_whole(run, fails, write, tmp_path):
     assert contents(old) == contents(run)
 
 
+@pytest.mark.beyond_core
 def test_a_run_that_was_cut_off_resumes_to_the_same_scores(run, succeeds, monkeypatch, tmp_path):
     command = ["fit", "--config", run / "config.yaml", "--out", tmp_path]
 
@@ -266,6 +268,7 @@ def test_a_newer_or_damaged_run_is_refused(run, fails, tmp_path, name, text, mes
     assert message in fails("predict", "--run", copy, "--data", data, "--out", tmp_path / "p.csv")
 
 
+@pytest.mark.beyond_core
 def test_folds_give_intervals_and_a_model_of_all_rows(patients, succeeds, fails, tmp_path):
     rows = patients[:400].drop(columns="split")
     rows.loc[0, "duration"] = 0

@@ -128,6 +128,7 @@ def test_training_with_delayed_entry_finds_the_true_curves(tmp_path):
     assert table[68, 1, "observed_over_expected"] == pytest.approx(1, abs=0.07)
 
 
+@pytest.mark.beyond_core
 def test_weights_undo_a_sampling_of_the_outcomes():
     frame, time = population(5000, 2)
     frame = frame.assign(duration=time, event=1, w=np.where(time > 6, 5.0, 1.0)).drop(

@@ -35,6 +35,7 @@ def test_plain_keras_fit_learns_each_cause(trained):
         assert concordance_td(durations, events == cause, 1 - incidence[:, cause - 1], times) > 0.75
 
 
+@pytest.mark.beyond_core
 def test_a_saved_model_loads_in_a_new_process(trained, tmp_path):
     model, _, x, _, _ = trained
     model.save(tmp_path / "model.keras")

@@ -27,10 +27,10 @@ class Traced(BaseException):
 
 
 def first_program(patch, case, **arguments):
-    def stop(program, *_):
-        raise Traced(program)
+    def stop(*given, compile_program=steps.compile_program):
+        raise Traced(compile_program(*given))
 
-    patch.setattr(steps, "call_program", stop)
+    patch.setattr(steps, "compile_program", stop)
     with pytest.raises(Traced) as traced:
         tfdist.fit(case.build(), *case.data, batch_size=8, verbose=0, **arguments)
     return traced.value.args[0]

@@ -41,7 +41,7 @@ def test_auto_uses_every_device():
 def test_a_strategy_object_runs_the_model_on_its_devices(strategy):
     stock, ours = quick_mlp(), quick_mlp()
     stock.fit(X, Y, **QUIET)
-    with context.collect_graphs(optimized=False) as graphs:
+    with context.collect_graphs(optimized=True) as graphs:
         plan = tfdist.fit(ours, X, Y, strategy=strategy(), **QUIET).plan
     nodes = [node for graph in graphs for each in graph.library.function for node in each.node_def]
     nodes += [node for graph in graphs for node in graph.node]
