@@ -109,6 +109,7 @@ def test_a_table_stays_on_a_gpu_only_if_that_can_take_rows_from_it(dtype, reside
 
 @pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
 @pytest.mark.parametrize("recurrent", [layers.SimpleRNN, lambda units: layers.LSTM(units, "relu")])
+@pytest.mark.beyond_core
 def test_an_rnn_that_cudnn_cannot_run_is_split_with_jit_compile_on(recurrent):
     def build():
         keras.utils.set_random_seed(0)

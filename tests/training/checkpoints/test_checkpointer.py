@@ -62,7 +62,7 @@ if ON_TENSORFLOW:
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
-@pytest.mark.parametrize("every", [2, "epoch"])
+@pytest.mark.parametrize("every", [2, pytest.param("epoch", marks=pytest.mark.beyond_core)])
 @pytest.mark.parametrize("kind", DATA)
 def test_every_kind_of_data_goes_on_from_where_it_was(kind, every, tmp_path):
     assert_resumes(lambda: {**DATA[kind](), "epochs": 4}, tmp_path, [11, 16], every=every)
@@ -192,6 +192,7 @@ def test_sigterm_saves_and_exits_wherever_it_comes(event, tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:Training has reached its time_limit")
+@pytest.mark.beyond_core
 def test_a_chain_of_time_limited_runs_each_reads_the_one_before(tmp_path):
     arguments = {"batch_size": 16, "epochs": 2, "validation_split": 0.1, "verbose": 0}
     whole, before = quick_mlp(), None
