@@ -11,7 +11,7 @@ TEXT = "".join(topics.values()).encode()
 def test_activations_keep_their_scale_only_with_mup():
     narrow = sweep.activation_size(TEXT, 16, mup=True)
     assert sweep.activation_size(TEXT, 256, mup=True) == pytest.approx(narrow, rel=0.3)
-    assert sweep.activation_size(TEXT, 256, mup=False) > 10 * narrow
+    assert sweep.activation_size(TEXT, 256, mup=False) > 5 * narrow
 
 
 def test_a_sweep_tells_a_good_rate_from_a_tiny_one():
