@@ -182,8 +182,11 @@ class Feed:
         if not isinstance(source, ArraySource):
             assert self._batches is not None
             return self._stream(self._batches)
-        is_small = source.fits_in(RESIDENT_BYTES, self._consumer.array_bytes)
-        if self._table is None and self._may_reside() and is_small:
+        if (
+            self._table is None
+            and self._may_reside()
+            and source.fits_in(RESIDENT_BYTES, self._consumer.array_bytes)
+        ):
             pads = self._consumer.pads_table and source.fits_in(_PADDED_BYTES)
             rows = padded_rows(source.rows) if pads else source.rows
             table = source.cast_table().map(partial(pad, rows=rows))

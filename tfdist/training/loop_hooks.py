@@ -4,11 +4,38 @@ from __future__ import annotations
 
 import signal
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
 # The exit status that a shell reports for a process ended by SIGTERM.
 SIGTERM_STATUS = 128 + signal.SIGTERM
+
+
+@contextmanager
+def deferring_sigterm(
+    wanted: bool, terminate: Callable[[], None], terminated: Callable[[], bool]
+) -> Iterator[None]:
+    """If `wanted`, have SIGTERM call `terminate`, so that the block can save and end.
+
+    If `terminated()` afterwards, call the handler that was there before, and exit.
+    """
+    before = signal.getsignal(signal.SIGTERM)
+    in_main = threading.current_thread() is threading.main_thread()
+    if not (wanted and in_main) or before == signal.SIG_IGN:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda *_: terminate())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        if terminated() and callable(before):
+            before(signal.SIGTERM, None)
+    if terminated():
+        raise SystemExit(SIGTERM_STATUS)
 
 
 class Pause(IntEnum):

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -23,7 +20,7 @@ from tfdist.training.checkpoints.callback_state import CallbackState
 from tfdist.training.checkpoints.resuming import Storage
 from tfdist.training.checkpoints.step_state import StepState, compiled_with
 from tfdist.training.checkpoints.values import Fetched, digest, is_plain
-from tfdist.training.loop_hooks import SIGTERM_STATUS, LoopHooks, Pause
+from tfdist.training.loop_hooks import LoopHooks, Pause, deferring_sigterm
 from tfdist.training.runner import Runner
 
 
@@ -203,22 +200,11 @@ class Checkpointer(LoopHooks):
         if self._storage.saved and team.from_chief("saving", lacks_it):
             self.save()
 
-    @contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
-        before = signal.getsignal(signal.SIGTERM)
-        in_main = threading.current_thread() is threading.main_thread()
-        if not (self._storage.saves and in_main) or before == signal.SIG_IGN:
-            yield
-            return
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
-            if self._terminated and callable(before):
-                before(signal.SIGTERM, None)
-        if self._terminated:
-            raise SystemExit(SIGTERM_STATUS)
+    def catching_sigterm(self) -> AbstractContextManager[None]:
+        return deferring_sigterm(self._storage.saves, self._terminate, lambda: self._terminated)
+
+    def _terminate(self) -> None:
+        self._terminated = True
 
     def _variables(self) -> dict[str, Any]:
         return self._call.state(self._training)

@@ -52,14 +52,16 @@ def runs_from(runs: Any, shared: Mapping[str, Any], work: Callable[..., Any]) ->
             '`[{"model": model, "x": x, "y": y}, ...]`.'
         )
     began, made = time.monotonic(), []
+    saved = set()
+    if shared.get("resume_from") is not None:
+        found = Path(shared["resume_from"]).expanduser().glob("run-*/checkpoint-*.tfdist")
+        saved = {path.parent.name for path in found}
     for index, own in enumerate(runs):
         arguments = {**shared, **own}
         if shared.get("checkpoint_dir") is not None and "checkpoint_dir" not in own:
             arguments["checkpoint_dir"] = Path(shared["checkpoint_dir"], f"run-{index}")
         if shared.get("resume_from") is not None and "resume_from" not in own:
-            saved = Path(shared["resume_from"]).expanduser().glob("run-*/checkpoint-*.tfdist")
-            folders = {path.parent.name for path in saved}
-            never_saved = folders and f"run-{index}" not in folders
+            never_saved = saved and f"run-{index}" not in saved
             earlier = Path(shared["resume_from"], f"run-{index}")
             arguments["resume_from"] = None if never_saved else earlier
         try:

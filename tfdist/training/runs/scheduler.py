@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import random
-import signal
-import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -22,7 +19,7 @@ from tfdist.planning.machine_checks import check_machine
 from tfdist.planning.strategy import one_device_each
 from tfdist.training import arguments
 from tfdist.training.alignment import align
-from tfdist.training.loop_hooks import SIGTERM_STATUS
+from tfdist.training.loop_hooks import deferring_sigterm
 from tfdist.training.progress import RunsProgress
 from tfdist.training.runs import transfer
 from tfdist.training.runs.pool import Outcome, Pool
@@ -49,9 +46,10 @@ def run_all(runs: Sequence[Run], verbose: int | str, max_parallel: int | None) -
         quiet = 2 if verbose == "auto" and team.size > 1 else verbose
         epochs = [run.arguments.get("epochs", 1) for run in runs]
         progress = RunsProgress(0 if team.rank else quiet, epochs, devices)
+        saves = any(run.arguments.get("checkpoint_dir") is not None for run in runs)
         generators = global_generators()
         try:
-            with _saving_at_sigterm(pool, runs):
+            with deferring_sigterm(saves, pool.terminate, lambda: pool.terminated):
                 outcomes = _share_out(team, pool, runs, seeds, progress)
         finally:
             pool.close()
@@ -120,25 +118,3 @@ def _share_out(
             if rank == team.rank:
                 pool.start(index, runs[index], seeds[index], rank)
         ended = pool.collect(_POLL_SECONDS)
-
-
-@contextmanager
-def _saving_at_sigterm(pool: Pool, runs: Sequence[Run]) -> Iterator[None]:
-    before = signal.getsignal(signal.SIGTERM)
-    saves = any(run.arguments.get("checkpoint_dir") is not None for run in runs)
-    if (
-        not saves
-        or threading.current_thread() is not threading.main_thread()
-        or before == signal.SIG_IGN
-    ):
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda *_: pool.terminate())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
-        if pool.terminated and callable(before):
-            before(signal.SIGTERM, None)
-    if pool.terminated:
-        raise SystemExit(SIGTERM_STATUS)
