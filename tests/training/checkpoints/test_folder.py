@@ -15,7 +15,7 @@ import pytest
 import tfdist
 from tests.support import assert_same_weights, quick_mlp, regression
 from tfdist.packing import pack
-from tfdist.training.checkpoints.folder import Folder
+from tfdist.training.checkpoints.folder import Folder, StoredArray
 
 X, Y = regression(37)
 
@@ -142,22 +142,35 @@ def test_a_check_leaves_no_folder_behind(tmp_path):
     assert not (tmp_path / "new").exists()
 
 
-def test_resuming_a_lazy_model_holds_one_variable_at_a_time_on_the_host(tmp_path):
+def test_resuming_a_lazy_model_holds_one_variable_at_a_time_on_the_host(tmp_path, monkeypatch):
     def build():
         with tfdist.lazy():
             return quick_mlp(*(keras.layers.Dense(1024) for _ in range(9)))
 
+    held, read = [], StoredArray.__array__
+
+    def read_and_count(stored, *arguments, **options):
+        array = read(stored, *arguments, **options)
+        if array.nbytes > 1 << 20:
+            # Arrays only: Python's own allocations depend on what ran before this test.
+            arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+            traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
+            held.append(sum(trace.size for trace in traces))
+        return array
+
     first = fit(tmp_path, 1, build(), batch_size=40)
+    monkeypatch.setattr(StoredArray, "__array__", read_and_count)
     tracemalloc.start()
     try:
         with pytest.warns(tfdist.TfdistWarning, match="nothing is trained"):
             resumed = fit(tmp_path, 1, build(), batch_size=40)
-        _, peak = tracemalloc.get_traced_memory()
+        shutil.rmtree(tmp_path)
+        for ours, theirs in zip(resumed.weights, first.weights, strict=True):  # JAX reads them now
+            np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
     finally:
         tracemalloc.stop()
-    shutil.rmtree(tmp_path)
-    assert_same_weights(resumed, first, tolerance=0)
-    assert peak < 16 << 20  # there are eight variables of 4 MiB, and the traces
+    assert len(held) >= 8  # there are eight variables of 4 MiB
+    assert 4 << 20 <= max(held) < 9 << 20  # the one just read, and the one before it
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(saved):
