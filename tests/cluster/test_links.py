@@ -14,14 +14,15 @@ from tfdist.hardware.launcher import Job
 def test_only_a_rank_with_the_invitation_is_linked_and_then_the_port_closes():
     invitations = queue.Queue()
     with ThreadPoolExecutor(1) as thread:
-        chief = thread.submit(links.connect, Job(0, 2), "127.0.0.1", invitations.put, 1)
+        chief = thread.submit(links.connect, Job(0, 2), "localhost", "127.0.0.1", invitations.put, 1)
         invitation = invitations.get(timeout=10)
         address = "127.0.0.1", links._INVITATION.unpack(invitation)[1]
+        socket.create_server(("127.0.0.2", address[1])).close()  # it listens on one address only
         for greeting in (links._GREETING.pack(bytes(16), 1, 0), b"hello"):
             with socket.create_connection(address, 10) as other_job:
                 other_job.sendall(greeting)
                 assert other_job.recv(1) == b""
-        (own,) = links.connect(Job(1, 2), "127.0.0.1", lambda _: invitation, 1)
+        (own,) = links.connect(Job(1, 2), "localhost", "127.0.0.1", lambda _: invitation, 1)
         (chiefs,) = chief.result(10)
     links.send(own[0], "from rank 1")
     assert links.receive(chiefs[1]) == "from rank 1"
@@ -31,8 +32,6 @@ def test_only_a_rank_with_the_invitation_is_linked_and_then_the_port_closes():
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_a_job_on_one_host_listens_on_loopback(host):
     assert addresses.job_ip(host, [host, "127.0.0.1"]) == "127.0.0.1"
-    with links._listen(host) as server:
-        assert server.getsockname()[0] == "127.0.0.1"
 
 
 @pytest.mark.parametrize(

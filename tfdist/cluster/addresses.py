@@ -29,22 +29,13 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def own_ip(host: str) -> str | None:
-    """Return the local IP address that `host` resolves to, or None if there is none."""
-    for ip in _resolve(host):
-        with suppress(OSError), socket.socket(family_of(ip)) as probe:
-            probe.bind((ip, 0))
-            return ip
-    return None
-
-
 def job_ip(host: str, hosts: Sequence[str]) -> str | None:
     """Return the IP address at which the other `hosts` can reach this one, `host`.
 
     The name may resolve to loopback locally, as on Debian, or to a router's address, as in a
     container. The route to the other hosts then identifies the interface.
     """
-    named = own_ip(host)
+    named = _own_ip(host)
     if named and not is_loopback(named):
         return named
     for ip in (ip for other in dict.fromkeys(hosts) if other != host for ip in _resolve(other)):
@@ -61,6 +52,15 @@ def bypass_proxy(hosts: Iterable[str]) -> None:
     listed = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
     names = dict.fromkeys(filter(None, [*listed.split(","), *hosts]))
     os.environ["no_grpc_proxy"] = ",".join(names)  # noqa: SIM112
+
+
+def _own_ip(host: str) -> str | None:
+    """Return the local IP address that `host` resolves to, or None if there is none."""
+    for ip in _resolve(host):
+        with suppress(OSError), socket.socket(family_of(ip)) as probe:
+            probe.bind((ip, 0))
+            return ip
+    return None
 
 
 def _resolve(host: str) -> list[str]:

@@ -52,5 +52,10 @@ def broadcast(data: bytes) -> bytes:
         return _horovod().broadcast(np.frombuffer(data, "uint8"), 0, "tfdist").numpy().tobytes()
 
 
+def gather_text(text: str) -> list[str]:
+    with tf.device("CPU:0"):
+        return list(_horovod().allgather_object(text, name="tfdist_text"))
+
+
 def _horovod() -> ModuleType:
     return importlib.import_module("horovod.tensorflow")

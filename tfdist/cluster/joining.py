@@ -102,7 +102,8 @@ def _join(backend: str, job: launcher.Job) -> Membership:
         facts["horovod"] = replace(machine.horovod, failure=failure)
         if not failure:
             joined.append("horovod")
-            team, bulk = team or _form_team(job, horovod.broadcast), horovod.broadcast
+            bulk = horovod.broadcast
+            team = team or _form_team(job, horovod.gather_text(launcher.own_host(job)), bulk)
     if team is None:
         return Membership(facts=facts)
     if all(team.gather("looking for JAX", _can_start_mesh(machine))):
@@ -149,8 +150,9 @@ def _start_through_tf_config(job: launcher.Job, workers: ModuleType | None) -> _
     if workers is None or not workers.can_start():
         return None, bytes, "late" if workers else None
     listed = launcher.tf_config()[0]
-    workers.start(listed, job.rank, _prepare_network(job, list(map(launcher.host_of, listed))))
-    return _form_team(job, workers.broadcast), workers.broadcast, None
+    hosts = list(map(launcher.host_of, listed))
+    workers.start(listed, job.rank, _prepare_network(job, hosts))
+    return _form_team(job, hosts, workers.broadcast), workers.broadcast, None
 
 
 def _start_through_mpi(job: launcher.Job, workers: ModuleType | None) -> _Started:
@@ -171,7 +173,7 @@ def _start_through_mpi(job: launcher.Job, workers: ModuleType | None) -> _Starte
             MPI.COMM_WORLD.Bcast(memoryview(buffer)[start : start + (1 << 30)])
         return bytes(buffer)
 
-    team = _form_team(job, broadcast)
+    team = _form_team(job, MPI.COMM_WORLD.allgather(launcher.own_host(job)), broadcast)
     is_late = workers is not None and not _start_cluster(workers, job, team)
     return team, broadcast, "late" if is_late else None
 
@@ -192,6 +194,10 @@ def _start_cluster(workers: ModuleType, job: launcher.Job, team: Team) -> bool:
 def _prepare_network(job: launcher.Job, hosts: list[str]) -> str:
     """Bypass any proxy for gRPC, and return the one IP address that this rank should listen on."""
     addresses.bypass_proxy(hosts)
+    return _listening_ip(job, hosts)
+
+
+def _listening_ip(job: launcher.Job, hosts: list[str]) -> str:
     ip = addresses.job_ip(hosts[job.rank], hosts)
     if ip is None:
         variable = "TF_CONFIG" if job.launcher == "TF_CONFIG" else "TFDIST_HOST"
@@ -202,9 +208,9 @@ def _prepare_network(job: launcher.Job, hosts: list[str]) -> str:
     return ip
 
 
-def _form_team(job: launcher.Job, broadcast: links.Broadcast) -> Ranks:
-    host = launcher.own_host(job)
+def _form_team(job: launcher.Job, hosts: list[str], broadcast: links.Broadcast) -> Ranks:
+    host = hosts[job.rank]
     if addresses.is_loopback(host):  # NCCL's ranks find one another through ports of their own
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    for_work, for_watch = links.connect(job, host, broadcast, count=2)
+    for_work, for_watch = links.connect(job, host, _listening_ip(job, hosts), broadcast, count=2)
     return Ranks(job.rank, job.size, for_work, Watch(job.rank, job.size, for_watch))

@@ -14,7 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tfdist.cluster.addresses import family_of, is_loopback, own_ip
+from tfdist.cluster.addresses import family_of
 from tfdist.errors import JobError
 from tfdist.hardware.launcher import Job
 from tfdist.packing import pack, unpack
@@ -34,9 +34,13 @@ _HOST_FIX = (
 )
 
 
-def connect(job: Job, host: str, broadcast: Broadcast, count: int) -> list[Links]:
-    """Connect every rank to the chief. Return `count` sets of links, one for each thread."""
-    links = _accept(job, host, broadcast, count) if job.rank == 0 else _dial(job, broadcast, count)
+def connect(job: Job, host: str, ip: str, broadcast: Broadcast, count: int) -> list[Links]:
+    """Connect every rank to the chief. Return `count` sets of links, one for each thread.
+
+    The others dial the chief's `host`, and it listens only on its `ip`.
+    """
+    is_chief = job.rank == 0
+    links = _accept(job, host, ip, broadcast, count) if is_chief else _dial(job, broadcast, count)
 
     def close() -> None:  # a loader's worker would keep a dead rank's links open
         for link in (link for each in links for link in each.values()):
@@ -69,18 +73,10 @@ def receive(link: Connection) -> Any:
     return unpack(packed, blobs.__getitem__)
 
 
-def _listen(host: str) -> socket.socket:
-    """Listen on a free port of `host`'s interface, or of all if the name does not identify one."""
-    ip = own_ip(host)
-    if ip is None or is_loopback(ip) != is_loopback(host):
-        ip = "::" if ":" in host else "0.0.0.0"
-    return socket.create_server((ip, 0), family=family_of(ip), backlog=4096)
-
-
-def _accept(job: Job, host: str, broadcast: Broadcast, count: int) -> list[Links]:
+def _accept(job: Job, host: str, ip: str, broadcast: Broadcast, count: int) -> list[Links]:
     links: list[Links] = [{} for _ in range(count)]
     secret = secrets.token_bytes(16)
-    with _listen(host) as server:
+    with socket.create_server((ip, 0), family=family_of(ip), backlog=4096) as server:
         broadcast(_INVITATION.pack(host.encode(), server.getsockname()[1], secret))
         server.settimeout(1)
         deadline = time.monotonic() + _CONNECT_SECONDS
