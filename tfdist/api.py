@@ -305,7 +305,7 @@ def fit_many(
     from tfdist.training.runs.run import runs_from
     from tfdist.training.runs.scheduler import run_all
 
-    def train(model: keras.Model, **arguments: Any) -> tuple[keras.callbacks.History, None]:
+    def train(_: int, model: keras.Model, **arguments: Any) -> tuple[keras.callbacks.History, None]:
         return fit(model, **arguments), None
 
     outcomes = run_all(runs_from(runs, fit_arguments, train), verbose, max_parallel)

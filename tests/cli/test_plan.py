@@ -56,6 +56,17 @@ def test_a_survival_config_is_planned_on_its_training_rows(succeeds, patients, t
     assert (plan["steps"], plan["strategy"], plan["notes"]) == (1000, "single", [])
 
 
+def test_a_plan_says_that_it_is_for_one_model_of_a_study(succeeds, patients, write):
+    config = write(DEEPHIT.read_text().replace("folds: null", "folds: 3"), "study.yaml")
+    flags = (
+        "--data",
+        write(patients.drop(columns="split").to_csv(index=False)),
+        "--hardware",
+        "here",
+    )
+    assert "folds train 4 models" in succeeds("plan", "--config", config, *flags).err
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "flags", "message"),
     [

@@ -14,7 +14,9 @@ from tfdist.hardware.launcher import Job
 def test_only_a_rank_with_the_invitation_is_linked_and_then_the_port_closes():
     invitations = queue.Queue()
     with ThreadPoolExecutor(1) as thread:
-        chief = thread.submit(links.connect, Job(0, 2), "localhost", "127.0.0.1", invitations.put, 1)
+        chief = thread.submit(
+            links.connect, Job(0, 2), "localhost", "127.0.0.1", invitations.put, 1
+        )
         invitation = invitations.get(timeout=10)
         address = "127.0.0.1", links._INVITATION.unpack(invitation)[1]
         socket.create_server(("127.0.0.2", address[1])).close()  # it listens on one address only

@@ -93,6 +93,8 @@ def _plan_task(
 ) -> Plans:
     if config.strategy != "auto":
         warn(f'The config names the strategy "{config.strategy}", but plans are for "auto".')
+    if isinstance(config, SurvivalConfig) and config.folds:
+        warn(f"The config's folds train {config.folds + 1} models, and each plan is for one.")
     config = replace(config, cpu_devices=values.cpu_devices or config.cpu_devices)
     # Imported here so that each task needs only its own extra.
     if isinstance(config, SurvivalConfig):

@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     def arrays(self) -> list[Any]:
         return [array for array in keras.tree.flatten(self) if array is not None]
 
-    def holding(self, arrays: Iterable[Any]) -> Batch:
+    def with_arrays(self, arrays: Iterable[Any]) -> Batch:
         """Return a batch of the same structure, with `arrays` in place of `self.arrays()`."""
         given = iter(arrays)
         leaves = [None if leaf is None else next(given) for leaf in keras.tree.flatten(self)]

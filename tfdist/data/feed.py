@@ -103,7 +103,7 @@ class Feed:
             arrays.freeze()
         self._to_freeze = False
 
-    def serve(self, consumer: Consumer) -> None:
+    def set_consumer(self, consumer: Consumer) -> None:
         """Switch to a new consumer for the blocks that have not been read yet."""
         self._consumer, self._table, self._pass = consumer, None, None
 

@@ -95,10 +95,10 @@ class RankSource(Source):
         """
         if not takes_share(wants, shapes):
             return rest
-        return rest._replace(x=Share(Batch(self.example.x).holding(own).x))
+        return rest._replace(x=Share(Batch(self.example.x).with_arrays(own).x))
 
     def _rest(self, arrays: list[Any], with_x: bool) -> Batch:
-        return (self.example if with_x else self.example._replace(x=None)).holding(arrays)
+        return (self.example if with_x else self.example._replace(x=None)).with_arrays(arrays)
 
 
 class ReadByAll(RankSource):
@@ -165,7 +165,7 @@ class ShardedSource(RankSource):
         sent = tuple(own.example) if own and team.rank == first else None
         self.example = Batch(*team.agree("opening its data", sent, lambda each: each[first]))
         if own:  # a named tuple arrives as a plain one
-            self.example = own.example.holding(self.example.arrays())
+            self.example = own.example.with_arrays(self.example.arrays())
         self.endless, self.even = any(everyone[rank][1] for rank in with_rows), False
         counts = team.gather("opening its data", own.batches if own else 0)
         self._batches: int | None = None if None in counts else max(counts)

@@ -24,7 +24,7 @@ from tfdist.survival._grid import TimeGrid
 from tfdist.survival._horizon import Horizon
 from tfdist.survival._members import stratified_folds
 from tfdist.survival._outcomes import Outcomes
-from tfdist.survival._training import Training, check_settings, grid_for
+from tfdist.survival._training import Training, grid_for
 from tfdist.tables.cohort import Cohort
 from tfdist.tables.events import Cause
 from tfdist.tables.subjects import outcome_of_subjects
@@ -145,12 +145,11 @@ def run_study(
     settings: Settings, cohort: Cohort, folds: int, groups: np.ndarray, **fit_arguments: Any
 ) -> tuple[Study, Fitted, Any]:
     """Train all folds and the final model side by side; return the study, model and history."""
+    grid = grid_for(settings, cohort)
     fold = _assign_folds(cohort, groups, folds, settings)
-    whole = Training(settings, cohort, None, grid_for(settings, cohort))
+    whole = Training(settings, cohort, None, grid)
     with warnings.catch_warnings(action="ignore"):  # the whole table has already warned
-        parts = [
-            Training(settings, cohort[fold != each], None, whole.grid) for each in range(folds)
-        ]
+        parts = [Training(settings, cohort[fold != each], None, grid) for each in range(folds)]
     runs = [each.fit_arguments() for each in (whole, *parts)]
     histories = tfdist.fit_many(runs, **fit_arguments)
     fitted, *of_folds = (each.finish(h) for each, h in zip((whole, *parts), histories, strict=True))
@@ -161,7 +160,7 @@ def run_study(
             ours.append(model.curves(held_out))
         if None not in cox:
             cox.append(cox_curves(model, cohort[fold != number], held_out))
-    joined = partial(_joined, whole.grid, np.argsort(np.argsort(fold, kind="stable")))
+    joined = partial(_joined, grid, np.argsort(np.argsort(fold, kind="stable")))
     of_cox = None if None in cox else joined(cox)
     return (
         Study(fold, joined(ours), of_cox, cohort, groups, of_folds[0], settings.seed),
@@ -171,7 +170,6 @@ def run_study(
 
 
 def _assign_folds(cohort: Cohort, groups: np.ndarray, folds: Any, settings: Settings) -> np.ndarray:
-    check_settings(settings)
     if type(folds) is not int or not 2 <= folds <= _MOST_FOLDS:
         raise InputError(f"folds is {folds!r}. Pass a whole number from 2 to {_MOST_FOLDS}.")
     if settings.strategy not in ("auto", "single"):

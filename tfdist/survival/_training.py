@@ -86,7 +86,7 @@ class Training:
         return Fitted(model, grid, self._features, cohort.roles, cohort.coding, logs)
 
 
-def check_settings(settings: Settings) -> None:
+def _check_settings(settings: Settings) -> None:
     """Check what the model, the loss and `tfdist.fit` do not check themselves."""
     for name in ("dropout", "alpha", "sigma", "learning_rate", "weight_decay"):
         if not isinstance(getattr(settings, name), numbers.Real):
@@ -102,7 +102,7 @@ def check_settings(settings: Settings) -> None:
 
 
 def grid_for(settings: Settings, cohort: Cohort) -> TimeGrid:
-    check_settings(settings)
+    _check_settings(settings)
     return TimeGrid.from_outcomes(
         cohort.durations, cohort.events, settings.max_bins, entry=cohort.entry
     )

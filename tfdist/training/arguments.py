@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from tfdist.cluster.team import Team
 from tfdist.errors import CheckError, Finding, InputError, warn
 from tfdist.model.calls import has_own_step
 
@@ -86,6 +87,15 @@ def check_counts(minimum: int, optional: bool = True, **counts: Any) -> None:
             raise InputError(
                 f"{name} is {count!r}. Pass a whole number of at least {abs(minimum)}."
             )
+
+
+def verbosity(verbose: int | str, team: Team) -> int | str:
+    """Check `verbose`, and return what it means on this rank. Only the chief prints."""
+    check_choice("verbose", verbose, "auto", 0, 1, 2)
+    if team.rank:
+        return 0
+    # mpirun poses as a terminal, also when it writes to a file.
+    return 2 if verbose == "auto" and team.size > 1 else verbose
 
 
 def check_choice(name: str, value: Any, *choices: Any) -> None:

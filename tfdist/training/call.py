@@ -82,12 +82,9 @@ class Call:
     def __init__(self, function: str, given: Arguments, team: Team, at_end: ExitStack) -> None:
         self._given, self.at_end, self.stopwatch = given, at_end, Stopwatch()
         arguments.check_model(given.model, function)
-        arguments.check_choice("verbose", given.verbose, "auto", 0, 1, 2)
         arguments.check_micro_batch_size(given.micro_batch_size)
         self.model, self.team, self.mode = given.model, team, _MODES[function]
-        self.verbose = 0 if team.rank else given.verbose
-        if self.verbose == "auto" and team.size > 1:
-            self.verbose = 2  # mpirun poses as a terminal, also when it writes to a file
+        self.verbose = arguments.verbosity(given.verbose, team)
         self.callbacks = flatten_callbacks(given.callbacks)
         if team.rank:
             self.callbacks = [each for each in self.callbacks if not writes_output(each)]

@@ -50,7 +50,7 @@ def with_profile(facts: Facts, model: keras.Model, mode: Mode, example: Batch) -
     return replace(facts, footprint=replace(footprint, profile=profile, scores_by_row=by_row))
 
 
-def completed(
+def complete_facts(
     hardware: Hardware,
     facts: Facts,
     request: Request,

@@ -100,7 +100,7 @@ class Runner:
     def follow_model(self) -> None:
         """Rebuild the step if a callback has made a change that would make Keras retrace it."""
         if self.supervisor.follow_model():
-            self.feed.serve(self._consumer())
+            self.feed.set_consumer(self._consumer())
 
     def reset_metrics(self) -> None:
         # A step that is about to be made again knows only the metrics of the old `compile`.

@@ -27,7 +27,7 @@ from tfdist.planning.plan_checks import (
     require_stages,
     retry_obstacle,
 )
-from tfdist.training.inspection import completed, inspect_model, with_profile
+from tfdist.training.inspection import complete_facts, inspect_model, with_profile
 from tfdist.training.stopwatch import Stopwatch
 
 Result = TypeVar("Result")
@@ -155,7 +155,7 @@ class Supervisor:
     def _decide(self, facts: Facts) -> tuple[Facts, Plan]:
         hardware, request, workload = self._hardware, self._request, self._workload
         require_stages(facts, request)
-        facts = completed(
+        facts = complete_facts(
             hardware,
             facts,
             request,

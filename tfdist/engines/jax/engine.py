@@ -18,7 +18,7 @@ from tfdist.engines.jax.kernels import exact_kernels
 from tfdist.engines.jax.micro_batch_loop import MicroBatchLoop
 from tfdist.engines.jax.rows import prove_split_rules
 from tfdist.engines.jax.steps import JaxStep, flat_state, pure_step
-from tfdist.engines.jax.survey import Survey, survey_step
+from tfdist.engines.jax.survey import JaxprSurvey, survey_step
 from tfdist.engines.mesh.mesh import Mesh
 from tfdist.engines.mesh.programs import Programs
 from tfdist.engines.mesh.state import (
@@ -161,11 +161,11 @@ class JaxEngine:
         ):
             yield
 
-    def _survey(self, workload: Workload) -> Survey:
+    def _survey(self, workload: Workload) -> JaxprSurvey:
         model, offered, (mode, source, prefix) = self._model, self._offered, workload
         example = source.example
         key = offered.devices, offered.ranks, example.layout
-        survey: Survey | None = reuse.recall(model, mode, key)
+        survey: JaxprSurvey | None = reuse.recall(model, mode, key)
         if survey is None:
             with self._tracing():
                 placed = self.place(offered, example)

@@ -25,14 +25,14 @@ from tfdist.planning.step_checks import OR_TENSORFLOW
 
 
 @dataclass
-class Survey:
+class JaxprSurvey:
     has_convolutions: bool = False
     limits: list[Limit] = field(default_factory=list)
 
 
 def survey_step(
     model: keras.Model, mode: Mode, example: Batch, placed: Batch, prefix: str, eager: bool
-) -> Survey:
+) -> JaxprSurvey:
     """Trace the step and report what it contains. This creates variables, and changes none.
 
     `placed` is the example on the device.
@@ -69,10 +69,10 @@ def survey_step(
     if mode == "train":
         _build_optimizer(model)
     if traced is None:
-        return Survey()
+        return JaxprSurvey()
     refuse_splash_attention(traced.jaxpr)
     primitives = {equation.primitive.name for equation in all_equations(traced.jaxpr)}
-    return Survey("conv_general_dilated" in primitives, _limits(traced.jaxpr, placed))
+    return JaxprSurvey("conv_general_dilated" in primitives, _limits(traced.jaxpr, placed))
 
 
 def _refuse_tensorflow_calls(error: BaseException | None) -> None:

@@ -45,7 +45,7 @@ def trace_dataflow(pure: PureModel, mode: Mode, example: Batch, rows: int) -> Da
     tensors: dict[str, list[Any]] = {}
 
     def step(values: list[Any], arrays: list[Any]) -> None:
-        outputs, loss = outputs_and_loss(pure, mode, values, example.holding(arrays))
+        outputs, loss = outputs_and_loss(pure, mode, values, example.with_arrays(arrays))
         gradients = tf.gradients(loss, [values[index] for index in trained]) if trained else []
         tensors["weights"] = [values[index] for index in positions(pure, pure.model.weights)]
         tensors.update(outputs=outputs, loss=[loss], gradients=gradients)

@@ -37,7 +37,7 @@ from tfdist.engines.tf.replicas.tracing import traced_step
 from tfdist.engines.tf.scopes import as_on_one_device, is_from_scope, refuse_mixed_scopes
 from tfdist.engines.tf.steps import CompiledStep, EagerStep
 from tfdist.engines.tf.strategies import find_strategy
-from tfdist.engines.tf.survey import Survey, build_in_scope, survey_step
+from tfdist.engines.tf.survey import GraphSurvey, build_in_scope, survey_step
 from tfdist.engines.tf.tensors import to_tensor
 from tfdist.errors import act_on, warn
 from tfdist.hardware.description import Hardware, is_cpu
@@ -200,7 +200,7 @@ class TensorFlowEngine:
             self._bridge = open_bridge(self._model, self._hardware, topology)
         return self._bridge
 
-    def _compiled_step(self, mode: Mode, plan: Plan, survey: Survey) -> CompiledStep:
+    def _compiled_step(self, mode: Mode, plan: Plan, survey: GraphSurvey) -> CompiledStep:
         model, float16 = self._model, self._compression == "float16"
         # Inside an XLA loop, a CPU's convolutions are many times slower still.
         xla_loops = not (survey.has_convolutions and is_cpu(plan.devices[0]))
@@ -223,10 +223,10 @@ class TensorFlowEngine:
         may_differ = workload.mode != "predict" and not workload.source.even
         return may_differ and keras_leaves_rows_open(self._model)
 
-    def _survey(self, workload: Workload) -> Survey:
+    def _survey(self, workload: Workload) -> GraphSurvey:
         model, hardware, (mode, source, prefix) = self._model, self._hardware, workload
         example, key = source.example, (self._offered, source.example.layout)
-        kept: Survey | None = reuse.recall(model, mode, key)
+        kept: GraphSurvey | None = reuse.recall(model, mode, key)
         if kept is not None:
             return kept
         specs, scoped = _specs(example), is_from_scope(model)

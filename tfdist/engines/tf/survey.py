@@ -39,7 +39,7 @@ _STRING = tf.string.as_datatype_enum
 
 
 @dataclass
-class Survey:
+class GraphSurvey:
     op_types: frozenset[str] = frozenset()
     has_text: bool = False
     has_ragged_or_sparse: bool = False
@@ -89,7 +89,7 @@ def survey_step(
     prefix: str,
     demands: Demands | None,
     on_mesh: bool = False,
-) -> Survey:
+) -> GraphSurvey:
     """Trace the step and report what it contains. This creates variables, and changes none.
 
     `specs` describes the flattened example. What the step needs from its device is added to
@@ -97,7 +97,7 @@ def survey_step(
     """
     watched: list[LayerSpans] = []
     failures: list[Exception] = []
-    surveys: list[Survey] = []
+    surveys: list[GraphSurvey] = []
 
     def step(leaves: list[Any]) -> None:
         batch = tf.nest.pack_sequence_as(example, leaves)
@@ -128,8 +128,8 @@ def survey_step(
     return survey
 
 
-def _survey_batch(model: keras.Model, mode: Mode, batch: Batch, prefix: str) -> Survey:
-    survey, training = Survey(), mode == "train"
+def _survey_batch(model: keras.Model, mode: Mode, batch: Batch, prefix: str) -> GraphSurvey:
+    survey, training = GraphSurvey(), mode == "train"
     ops_so_far = tf.compat.v1.get_default_graph().get_operations
     outputs = None
     if has_own_step(model, mode):

@@ -19,7 +19,7 @@ from tfdist.training.checkpoints import logs as log_files
 from tfdist.training.checkpoints.callback_state import CallbackState
 from tfdist.training.checkpoints.resuming import Storage
 from tfdist.training.checkpoints.step_state import StepState, compiled_with
-from tfdist.training.checkpoints.values import Fetched, digest, is_plain
+from tfdist.training.checkpoints.values import DeferredValue, digest, is_plain
 from tfdist.training.loop_hooks import LoopHooks, Pause, deferring_sigterm
 from tfdist.training.runner import Runner
 
@@ -81,12 +81,14 @@ class Checkpointer(LoopHooks):
         runners |= {"test": self._validation} if self._validation else {}
         self._callbacks = CallbackState(call.model, call.callbacks)
         start = self._identity["settings"]
-        self._step = StepState(call, runners, self._callbacks, start, self._built_for, self._object)
+        self._step = StepState(
+            call, runners, self._callbacks, start, self._built_for, self._refuse_resume
+        )
         lost = self._restore_callbacks() if saved else []
         if saved:
             log_files.replay_history(call.model, call.callbacks, self.at.history)
         for each in lost:
-            self._object(f"{each}, which a checkpoint cannot hold")
+            self._refuse_resume(f"{each}, which a checkpoint cannot hold")
         self._resume_reading()
         if saved:
             self._restore_model(verify=self.at.stage == "begin")
@@ -180,7 +182,7 @@ class Checkpointer(LoopHooks):
             "history": [(epoch, _plain(logs)) for epoch, logs in at.history],
             "stop_training": bool(self._call.model.stop_training),
         }
-        variables = {name: Fetched(variable) for name, variable in self._variables().items()}
+        variables = {name: DeferredValue(variable) for name, variable in self._variables().items()}
         folder.write(
             {
                 "identity": self._identity,
@@ -209,9 +211,9 @@ class Checkpointer(LoopHooks):
     def _variables(self) -> dict[str, Any]:
         return self._call.state(self._training)
 
-    def _object(self, difference: str, about_data: bool = False) -> None:
+    def _refuse_resume(self, difference: str, about_data: bool = False) -> None:
         source = self._storage.source
-        self._storage.object_to(f"{source} cannot be resumed exactly. {difference}", about_data)
+        self._storage.refuse(f"{source} cannot be resumed exactly. {difference}", about_data)
 
     def _resume_reading(self) -> None:
         call, saved = self._call, self._storage.saved
@@ -225,7 +227,7 @@ class Checkpointer(LoopHooks):
                 with call.team.alone():
                     runner.feed.resume(mark)
                 if mark.differs:
-                    self._object(
+                    self._refuse_resume(
                         f"The {name} data does not come as it did: it is other data, or what "
                         "shuffles or augments it has no seed",
                         about_data=True,

@@ -42,7 +42,7 @@ class Storage:
     variables: dict[str, StoredArray] | None = None
     log_lengths: dict[str, int] = field(default_factory=dict)
 
-    def object_to(self, difference: str, about_data: bool = False) -> None:
+    def refuse(self, difference: str, about_data: bool = False) -> None:
         """Refuse to resume, unless `resume_anyway` allows this difference."""
         if self.anyway is True or (about_data and self.anyway == "data"):
             warn(f"{difference}. The run goes on, as resume_anyway asks.")
@@ -126,7 +126,7 @@ def _compare(storage: Storage, path: str, then: dict[str, Any], now: dict[str, A
                 f"{path} is from another model: {model}. Make the model what it was, or {_AFRESH}: "
                 "each call of fit needs its own."
             )
-        storage.object_to(f"{path} is from another model: {model}")
+        storage.refuse(f"{path} is from another model: {model}")
         dropped.add("comparison")
         kinds = [side["model"].get("the optimizer") for side in (then, now)]
         shapes = differs("model", "shape of optimizer", "number of trainable weights")
@@ -136,10 +136,10 @@ def _compare(storage: Storage, path: str, then: dict[str, Any], now: dict[str, A
     for name, fact in now["call"].items():
         if call := differences.fact_difference(then["call"], {name: fact}):
             about_data = name.startswith(("the number of rows", "the number of steps"))
-            storage.object_to(f"{path} is from another call: {call}", about_data)
+            storage.refuse(f"{path} is from another call: {call}", about_data)
             dropped.add("rate" if name == FIRST_RATE else "readers")
     if data := differences.data_difference(then, now):
-        storage.object_to(
+        storage.refuse(
             f"{path} was trained on other data: {data}, as in another fold or an unseeded split",
             about_data=True,
         )

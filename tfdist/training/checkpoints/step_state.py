@@ -19,7 +19,7 @@ from tfdist.model.internals import each_replaced
 from tfdist.model.state import build_eagerly, describe_model
 from tfdist.training.call import Call
 from tfdist.training.checkpoints.callback_state import CallbackState
-from tfdist.training.checkpoints.compiling import Compiling
+from tfdist.training.checkpoints.compile_arguments import CompileArguments
 from tfdist.training.checkpoints.differences import fact_difference, trace_difference
 from tfdist.training.checkpoints.identity import program_of, runs_eagerly
 from tfdist.training.checkpoints.program import Program
@@ -49,7 +49,7 @@ class StepState:
     Args:
         start: The model's settings before any callback ran.
         built_for: `compiled_with(model)` when the runners were made.
-        object_to: Called with how a resumed step differs from the saved one.
+        refuse: Called with how a resumed step differs from the saved one.
     """
 
     def __init__(
@@ -59,11 +59,11 @@ class StepState:
         callbacks: CallbackState,
         start: Settings,
         built_for: list[Any],
-        object_to: Callable[[str], None],
+        refuse: Callable[[str], None],
     ) -> None:
         self._call, self._model, self._runners = call, call.model, runners
-        self._callbacks, self._start, self._object_to = callbacks, start, object_to
-        self._compiling = Compiling(call.model, callbacks)
+        self._callbacks, self._start, self._refuse = callbacks, start, refuse
+        self._compile_arguments = CompileArguments(call.model, callbacks)
         self._traces = {mode: _Traces(call.model, mode, {}) for mode in runners}
         # Values of `compiled_with`: as training began, when the variables were last built, and
         # when a checkpoint was restored.
@@ -89,7 +89,7 @@ class StepState:
         if recompiled or changed or program:
             latest = {"model": describe_model(model, "train"), "settings": settings}
         return {
-            "compiled": self._compiling.read() if recompiled else None,
+            "compiled": self._compile_arguments.read() if recompiled else None,
             "settings": changed,
             "traced": {mode: each.values for mode, each in traces.items()},
             "latest": latest and latest | {"program": program},
@@ -99,7 +99,7 @@ class StepState:
         model = self._model
         write_settings(model, self._start | saved["settings"])
         if saved["compiled"] and not same_objects(compiled_with(model), self._restored):
-            self._unmade = self._compiling.restore(saved["compiled"])
+            self._unmade = self._compile_arguments.restore(saved["compiled"])
             write_settings(model, saved["settings"])
         self._restored = compiled_with(model)
         for mode in self._runners:
@@ -116,7 +116,7 @@ class StepState:
         if self._unmade and not difference:
             difference = fact_difference(latest["settings"], read_settings(model))
         if difference:
-            self._object(difference)
+            self._refuse_resume(difference)
         elif not traces.values:
             self._fingerprint(traces)
         if not traces.values:
@@ -166,16 +166,16 @@ class StepState:
         if traces.program or self._callbacks.runs_users_code:
             then, traces.program = traces.program, program_of(self._model, self._runners["train"])
             if difference := trace_difference(then, traces.program):
-                self._object(difference)
+                self._refuse_resume(difference)
 
-    def _object(self, difference: str) -> None:
+    def _refuse_resume(self, difference: str) -> None:
         if self._unmade:
-            self._object_to(
+            self._refuse(
                 f"A callback had compiled the model with {self._unmade}, which cannot be made "
                 f"again: {difference}. Create it before training, as an attribute of the callback"
             )
         else:
-            self._object_to(
+            self._refuse(
                 f"The step is not what callbacks had made it: {difference}. Have them keep what "
                 "they change in their own attributes, or in variables"
             )

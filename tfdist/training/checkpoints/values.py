@@ -42,7 +42,7 @@ class Unrestorable(Exception):
 
 
 @dataclass
-class Fetched:
+class DeferredValue:
     """A variable's value, copied to the host only when it is written."""
 
     variable: Any
@@ -94,7 +94,7 @@ class Encoder:
             return _tagged("named tuple", name, items) if hasattr(value, "_fields") else items
         if is_variable(value):
             self.variables.append(value)
-            return _tagged("variable", isinstance(value, keras.Variable), Fetched(value))
+            return _tagged("variable", isinstance(value, keras.Variable), DeferredValue(value))
         if is_generator(value):
             return _tagged("generator", name, _generator_state(value))
         if (variables := variables_of(value)) is not None:

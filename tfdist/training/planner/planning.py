@@ -40,7 +40,7 @@ from tfdist.planning.reasons import Listing, Why
 from tfdist.planning.splitting import SplitFacts
 from tfdist.training import arguments
 from tfdist.training.call import hardware_for
-from tfdist.training.inspection import completed, inspect_model, with_profile
+from tfdist.training.inspection import complete_facts, inspect_model, with_profile
 from tfdist.training.planner.compiling import Answer, Compiler
 from tfdist.training.planner.made_up import made_up_rows
 from tfdist.training.planner.query import Query
@@ -179,7 +179,7 @@ def _decided(
 ) -> tuple[Facts, Plan]:
     request = Request(steps=run.steps if run.epochs == 1 else None)
     if hardware.backend == "tensorflow":  # the subject has its profile already
-        facts = completed(hardware, facts, request, lambda facts: facts, subject.split_facts)
+        facts = complete_facts(hardware, facts, request, lambda facts: facts, subject.split_facts)
     return facts, decide(hardware, facts, request)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,16 +36,17 @@ class Functions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Study:
+class _FoldTrainer:
     functions: Functions
     table: Batch
+    folds: Sequence[Fold]
     groups: np.ndarray
     seed: int
 
     def train_and_score(
-        self, fold: Fold, model: keras.Model, validation_split: float = 0.0, **arguments: Any
+        self, index: int, model: keras.Model, validation_split: float = 0.0, **arguments: Any
     ) -> tuple[keras.callbacks.History, Any]:
-        train, held = fold
+        train, held = self.folds[index]
         if arguments.get("validation_data") is None:
             watches = any(map(_watches_validation, flatten_callbacks(arguments.get("callbacks"))))
             if share := validation_split or watches * _USUAL_VALIDATION_SPLIT:
@@ -96,12 +97,9 @@ def cross_validate(
     team = join(keras.backend.backend()).team
     with team.call():  # an unseeded splitter would cut different folds on each rank
         folds = team.from_chief("cutting folds", folds_for(cv, table.rows, data.y, groups, seed))
-    study = _Study(functions, table, group_numbers(groups, table.rows), seed)
+    trainer = _FoldTrainer(functions, table, folds, group_numbers(groups, table.rows), seed)
     given = [{"model": build(), "callbacks": callbacks and callbacks()} for _ in folds]
-    runs = [
-        replace(run, work=partial(study.train_and_score, fold))
-        for run, fold in zip(runs_from(given, arguments, functions.fit), folds, strict=True)
-    ]
+    runs = runs_from(given, arguments, trainer.train_and_score)
     outcomes = run_all(runs, verbose, max_parallel)
     scores, predictions = zip(*(outcome.result for outcome in outcomes), strict=True)
     in_order = partial(_in_order_of_rows, table.rows, [held for _, held in folds])

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,10 @@ class Run:
 
 
 def runs_from(runs: Any, shared: Mapping[str, Any], work: Callable[..., Any]) -> list[Run]:
-    """Check the dicts that the user gave, and add to each the arguments that all share."""
+    """Check the dicts that the user gave, and add to each the arguments that all share.
+
+    `work` trains a run. It gets the run's index, its model and its arguments.
+    """
     if not isinstance(runs, Sequence) or not all(isinstance(run, Mapping) for run in runs):
         raise InputError(
             "runs must be a list of dicts of fit's arguments, as in "
@@ -68,8 +72,8 @@ def runs_from(runs: Any, shared: Mapping[str, Any], work: Callable[..., Any]) ->
             _check(arguments)
         except TfdistError as error:
             raise InputError(f"Run {index}: {error}") from error
-        shares_limit = "time_limit" not in own
-        made.append(Run(arguments.pop("model"), arguments, work, began if shares_limit else None))
+        clock_started = None if "time_limit" in own else began
+        made.append(Run(arguments.pop("model"), arguments, partial(work, index), clock_started))
     return made
 
 

@@ -34,18 +34,17 @@ def run_all(runs: Sequence[Run], verbose: int | str, max_parallel: int | None) -
     Raises:
         RunsFailed: If any run fails, once the others have ended.
     """
-    arguments.check_choice("verbose", verbose, "auto", 0, 1, 2)
     arguments.check_counts(1, max_parallel=max_parallel)
     backend = keras.backend.backend()
     team, hardware = join(backend).team, joined_hardware(backend)
     with team.call():
+        verbose = arguments.verbosity(verbose, team)
         act_on(check_machine(hardware) + check_job(hardware))
         pool = Pool(one_device_each(hardware)[:max_parallel], shared_variables(runs))
         seeds = _agree_on_start(team, runs)
         devices = sum(team.gather("counting its devices", pool.free))
-        quiet = 2 if verbose == "auto" and team.size > 1 else verbose
         epochs = [run.arguments.get("epochs", 1) for run in runs]
-        progress = RunsProgress(0 if team.rank else quiet, epochs, devices)
+        progress = RunsProgress(verbose, epochs, devices)
         saves = any(run.arguments.get("checkpoint_dir") is not None for run in runs)
         generators = global_generators()
         try:
@@ -57,7 +56,7 @@ def run_all(runs: Sequence[Run], verbose: int | str, max_parallel: int | None) -
             set_global_generators(generators)
         for index, outcome in outcomes.items():
             if outcome.rank != team.rank:
-                outcomes[index] = transfer.applied(outcome, runs[index].model)
+                outcomes[index] = transfer.load_state(outcome, runs[index].model)
     in_order = [outcomes[index] for index in range(len(runs))]
     if errors := {index: each.error for index, each in enumerate(in_order) if each.error}:
         raise RunsFailed(errors, [each.history for each in in_order]) from next(

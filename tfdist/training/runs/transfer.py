@@ -40,7 +40,7 @@ def from_message(packed: dict[str, Any], rank: int) -> Outcome:
     return Outcome(rank, history, packed["result"], state=packed["state"])
 
 
-def applied(outcome: Outcome, model: keras.Model) -> Outcome:
+def load_state(outcome: Outcome, model: keras.Model) -> Outcome:
     """Give this rank's model the state that another rank has trained."""
     if outcome.history is None:
         return outcome

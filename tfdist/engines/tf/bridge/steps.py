@@ -23,7 +23,7 @@ from tfdist.engines.tf.bridge.internals import with_64_bits
 from tfdist.engines.tf.bridge.lowering import LoweredStep
 from tfdist.engines.tf.bridge.state import CopiedState, LazyShardedState
 from tfdist.engines.tf.programs import Specs
-from tfdist.engines.tf.survey import Survey
+from tfdist.engines.tf.survey import GraphSurvey
 from tfdist.hardware.description import Hardware
 from tfdist.model.state import state_of
 from tfdist.planning.plan import Plan, Topology
@@ -45,7 +45,12 @@ class Bridge:
         return arrays if self.keeps_data_on_host else self.mesh.place(arrays, row_axis)
 
     def build(
-        self, workload: Workload, plan: Plan, survey: Survey, first_specs: Specs, open_rows: bool
+        self,
+        workload: Workload,
+        plan: Plan,
+        survey: GraphSurvey,
+        first_specs: Specs,
+        open_rows: bool,
     ) -> BridgedStep:
         """Build the step, or raise `XlaRefused` if it cannot be lowered for its first batch."""
         model, mode, example = self._model, workload.mode, workload.source.example

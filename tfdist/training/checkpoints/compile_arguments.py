@@ -16,7 +16,7 @@ from tfdist.training.checkpoints.values import is_plain
 _SWITCHES = ("run_eagerly", "steps_per_execution", "jit_compile")
 
 
-class Compiling:
+class CompileArguments:
     """The model's `compile` arguments, in a form that a checkpoint can hold.
 
     Create it as training begins. An object that exists by then is saved by name, not by config.
