@@ -73,13 +73,13 @@ def arithmetic_share(name: str) -> float:
 
     load, found = WORKLOADS[name], []
     data = load.make_data(load.build(), load.batch_size)
-    vet, probe = steps.MeshStep._vet, tf_devices.probe
+    vet, probe = steps.MeshStep._check_fits_memory, tf_devices.probe
 
     def count(step: Any, program: Any) -> None:
         found.append(program.cost_analysis()["flops"])
         vet(step, program)
 
-    with mock.patch.object(steps.MeshStep, "_vet", count):
+    with mock.patch.object(steps.MeshStep, "_check_fits_memory", count):
         tfdist.fit(load.model(), *data, load.batch_size, verbose=0, strategy="mesh")
         with mock.patch.object(tf_devices, "probe", lambda m: replace(probe(m), accelerators=())):
             tfdist.fit(load.model(), *data, load.batch_size, verbose=0, strategy="mesh")

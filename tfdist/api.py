@@ -204,7 +204,7 @@ def evaluate(
     `micro_batch_size` are as in `fit`.
     """
     from tfdist.data.batch import Batch
-    from tfdist.model.calls import results_in_order
+    from tfdist.model.calls import logs_as_list
     from tfdist.model.reading import reading_for
     from tfdist.training import arguments, loop
     from tfdist.training.arguments import Arguments
@@ -229,7 +229,7 @@ def evaluate(
         reading = reading_for(model, "test", None, batch_size, steps, splits=_HELD_OUT)
         source = call.open(Batch(x, y, sample_weight), reading)
         logs = loop.evaluate(call, call.runner("test", source, reading))
-    return logs if return_dict else results_in_order(model, logs)
+    return logs if return_dict else logs_as_list(model, logs)
 
 
 @_through_overrides

@@ -113,7 +113,7 @@ def warn(message: str | Finding) -> None:
     warnings.warn(TfdistWarning(message), stacklevel=level)
 
 
-def act_on(findings: Iterable[Finding]) -> None:
+def warn_or_raise(findings: Iterable[Finding]) -> None:
     """Issue each warning among `findings`, then raise CheckError if any is an error."""
     findings = list(findings)
     for finding in findings:

@@ -17,7 +17,7 @@ from benchmarks import planned_models
 from tests.parity.test_same_model import CASES, CORE
 from tests.support import ON_TENSORFLOW
 from tfdist.data.batch import Batch
-from tfdist.engines.mesh.absent import absent_gpus
+from tfdist.engines.mesh.absent import compile_only_gpus
 from tfdist.hardware.catalogue import load_catalogue
 from tfdist.model.unallocated import is_lazy
 from tfdist.survival import DeepHit, DeepHitLoss
@@ -68,7 +68,7 @@ IN_CORE = [
 
 def gpus(name):
     machine = load_catalogue().find(name)
-    return absent_gpus(machine.device, machine.count)
+    return compile_only_gpus(machine.device, machine.count)
 
 
 def arrays_in(text):

@@ -6,7 +6,7 @@ import pytest
 from tfdist.data import blocks, feed
 from tfdist.data.arrays import ArraySource
 from tfdist.data.batch import Batch
-from tfdist.data.source import Reading
+from tfdist.data.source import ReadOptions
 from tfdist.data.streams import IterableSource
 from tfdist.planning.layouts import tiled_bytes
 
@@ -20,7 +20,7 @@ def batches_in(epoch_blocks):
 
 
 def open_feed(source, steps=None, one_by_one=False):
-    consumer = feed.Consumer(lambda arrays, *_: arrays, most=1 if one_by_one else 1000)
+    consumer = feed.FeedSpec(lambda arrays, *_: arrays, most=1 if one_by_one else 1000)
     return feed.Feed(source, steps, consumer)
 
 
@@ -31,7 +31,9 @@ def test_arrays_give_every_row_once_a_pass_in_one_order_however_they_are_read(se
     rows, batch_size = int(random.integers(1, 400)), int(random.integers(1, 40))
     steps = int(random.integers(1, 9)) if seed % 2 else None
     shuffle = [True, False, "batch"][seed % 3]
-    source = ArraySource(Batch(np.arange(rows)), Reading(batch_size=batch_size, shuffle=shuffle))
+    source = ArraySource(
+        Batch(np.arange(rows)), ReadOptions(batch_size=batch_size, shuffle=shuffle)
+    )
     epochs = range(-(-source.batches // steps) if steps else 1)
 
     def one_pass(**arguments):
@@ -47,7 +49,7 @@ def test_arrays_give_every_row_once_a_pass_in_one_order_however_they_are_read(se
 
 
 def test_each_epoch_has_an_order_of_its_own():
-    opened = open_feed(ArraySource(Batch(np.arange(50)), Reading(batch_size=50, shuffle=True)))
+    opened = open_feed(ArraySource(Batch(np.arange(50)), ReadOptions(batch_size=50, shuffle=True)))
     assert batches_in(opened.epoch(0)) != batches_in(opened.epoch(1))
 
 
@@ -57,13 +59,13 @@ def test_a_stream_of_any_shapes_keeps_its_batches_and_their_order(seed, monkeypa
     monkeypatch.setattr(blocks, "_STACK_SECONDS", [0.0, 10.0][seed % 2])
     shapes = np.repeat(random.integers(1, 4, (12, 2)), random.choice([1, 2, 70], 12), axis=0)
     batches = [random.normal(size=shape) for shape in shapes]
-    opened = open_feed(IterableSource(batches, Reading(), len(batches)))
+    opened = open_feed(IterableSource(batches, ReadOptions(), len(batches)))
     for epoch in range(2):
         assert batches_in(opened.epoch(epoch)) == [batch.tolist() for batch in batches]
 
 
 def test_a_table_that_a_tpu_would_pad_beyond_the_limit_does_not_count_as_small():
-    source = ArraySource(Batch(np.zeros((1000, 2, 3), "float32")), Reading())
+    source = ArraySource(Batch(np.zeros((1000, 2, 3), "float32")), ReadOptions())
     assert source.fits_in(24_000) and not source.fits_in(23_999)
     assert source.fits_in(1000 * 8 * 128 * 4, tiled_bytes)
     assert not source.fits_in(1000 * 8 * 128 * 4 - 1, tiled_bytes)

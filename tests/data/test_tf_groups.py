@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from tfdist.data.batch import Batch
-from tfdist.data.feed import Consumer, Feed
+from tfdist.data.feed import Feed, FeedSpec
 from tfdist.data.limits import Limit
-from tfdist.data.source import Reading
+from tfdist.data.source import ReadOptions
 from tfdist.data.sources import open_source
 from tfdist.errors import InputError
 
@@ -36,9 +36,9 @@ def batches_in(blocks):
 @pytest.mark.parametrize("steps", [None, 25])
 @pytest.mark.parametrize("name", DATASETS)
 def test_groups_hold_the_datasets_own_batches(name, steps):
-    source = open_source(Batch(DATASETS[name]()), Reading())
+    source = open_source(Batch(DATASETS[name]()), ReadOptions())
     assert source.stack_size == 64
-    feed = Feed(source, steps, Consumer(lambda arrays, *_: arrays))
+    feed = Feed(source, steps, FeedSpec(lambda arrays, *_: arrays))
     found = [as_lists(b) for e in range(4 if steps else 1) for b in batches_in(feed.epoch(e))]
     expected = [as_lists(Batch.unpack(element)) for element in DATASETS[name]()]
     assert found == expected[: steps and 4 * steps]
@@ -51,11 +51,11 @@ def test_a_dataset_that_reads_a_variable_or_python_is_not_read_ahead():
         lambda x: x * variable,
         lambda x: tf.ensure_shape(tf.numpy_function(abs, [x], tf.int64), [None, 1]),
     ):
-        assert open_source(Batch(numbers.map(function).prefetch(1)), Reading()).stack_size == 1
+        assert open_source(Batch(numbers.map(function).prefetch(1)), ReadOptions()).stack_size == 1
 
 
 def test_an_id_out_of_range_is_found_in_its_own_batch():
-    source = open_source(Batch(DATASETS["inputs alone"]()), Reading())
-    feed = Feed(source, None, Consumer(lambda arrays, *_: arrays, limits=[Limit("x", "ids", 90)]))
+    source = open_source(Batch(DATASETS["inputs alone"]()), ReadOptions())
+    feed = Feed(source, None, FeedSpec(lambda arrays, *_: arrays, limits=[Limit("x", "ids", 90)]))
     with pytest.raises(InputError, match="x has 90 in row 2 of a batch"):
         list(feed.epoch(0))

@@ -151,7 +151,7 @@ def test_the_graph_is_analysed_only_for_replicas_or_micro_batches(hardware, step
 
 
 def test_a_step_that_clearly_fits_is_profiled_only_to_count_its_work():
-    step = facts(footprint=replace(MODEL, profile=None), generous_bytes=900 * MB)
+    step = facts(footprint=replace(MODEL, profile=None), high_memory_estimate=900 * MB)
     machines = gpus(1, 1000), gpus(2, 1000, "tensorflow"), gpus(2, 1000), gpus(1, 800)
     assert [needs_profile(each, step, Request()) for each in machines] == [False, False, True, True]
 

@@ -7,12 +7,12 @@ import pytest
 
 from tests.planning.test_sizing import MB, MODEL, gpus, sized
 from tfdist.hardware.catalogue import Device
-from tfdist.planning.dataflow import Growth, Use
+from tfdist.planning.dataflow import QuadraticInRows, WeightSegment
 from tfdist.planning.decide import decide, with_forecast
 from tfdist.planning.facts import Facts, Request
 from tfdist.planning.forecast import RunSize, forecast_memory, with_bill, with_estimate
 from tfdist.planning.layouts import Array
-from tfdist.planning.memory import Layout
+from tfdist.planning.memory import MemoryModel
 from tfdist.planning.plan import Forecast, Plans, Range
 from tfdist.planning.sizing import largest_batch
 from tfdist.planning.strategy import choose_strategy
@@ -75,8 +75,8 @@ def random_model(chance):
     ]
     weights = [Array((a, b), 4 * a * b, chance.random() < 0.8) for a, b in shapes]
     slots = [Array(w.shape, w.bytes, follows=i) for i, w in enumerate(weights) if w.trains]
-    uses = [Use(i, chance.random(), chance.random(), 100) for i in range(len(weights))]
-    activations = Growth(per_row=chance.randint(1, 50_000))
+    uses = [WeightSegment(i, chance.random(), chance.random(), 100) for i in range(len(weights))]
+    activations = QuadraticInRows(per_row=chance.randint(1, 50_000))
     profile = replace(MODEL.profile, activations=activations, output_bytes=40, uses=tuple(uses))
     return replace(MODEL, weights=tuple(weights), optimizer=tuple(slots * 2), profile=profile)
 
@@ -89,7 +89,7 @@ def test_a_plan_fits_exactly_when_some_way_of_running_does(seed):
     hardware = replace(gpus(count, 1, backend), device_memory=int(chance.uniform(0.2, 8) * MB))
     room, strategies = hardware.device_memory, ["mirrored", "sharded", "pipeline"]
     plans = (choose_strategy(hardware, each) for each in strategies[: 2 + (backend != "jax")])
-    layouts = [Layout(model, plan) for plan in plans]
+    layouts = [MemoryModel(model, plan) for plan in plans]
     least = [min(each.memory(rows, n).total for n in range(1, rows + 1)) for each in layouts]
 
     found = sized(hardware, rows, model)

@@ -6,12 +6,12 @@ import pytest
 
 from tfdist.hardware.catalogue import load_catalogue
 from tfdist.hardware.description import Hardware
-from tfdist.planning.dataflow import Growth, Profile, Use
+from tfdist.planning.dataflow import Profile, QuadraticInRows, WeightSegment
 from tfdist.planning.layouts import Array, tiled_bytes
-from tfdist.planning.memory import Footprint, Layout
+from tfdist.planning.memory import Footprint, MemoryModel
 from tfdist.planning.plan import POOLED, Memory
 from tfdist.planning.remedies import too_large
-from tfdist.planning.sizing import largest_batch, size
+from tfdist.planning.sizing import fit_to_memory, largest_batch
 from tfdist.planning.strategy import choose_strategy
 
 MB = 10**6
@@ -22,15 +22,15 @@ MODEL = Footprint(
     optimizer=tuple(Array(KERNEL.shape, 4 * MB, follows=index // 2) for index in range(40)),
     scores_by_row=True,
     profile=Profile(
-        activations=Growth(per_row=MB),
+        activations=QuadraticInRows(per_row=MB),
         cpu_scratch=0,
         unfused_scratch=0,
         output_bytes=MB / 10,
-        flops=Growth(per_row=120e6),
-        traffic=Growth(per_row=3 * MB),
+        flops=QuadraticInRows(per_row=120e6),
+        traffic=QuadraticInRows(per_row=3 * MB),
         kernels=100,
         written_kernels=100,
-        uses=tuple(Use(index, 2e6, MB / 20, 4000) for index in range(20)),
+        uses=tuple(WeightSegment(index, 2e6, MB / 20, 4000) for index in range(20)),
     ),
 )
 
@@ -41,7 +41,7 @@ def gpus(count, megabytes, backend="jax", **more):
 
 
 def sized(hardware, batch_size=256, model=MODEL, splits=POOLED):
-    return size(model, choose_strategy(hardware, "auto"), hardware, batch_size, splits)
+    return fit_to_memory(model, choose_strategy(hardware, "auto"), hardware, batch_size, splits)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def sized(hardware, batch_size=256, model=MODEL, splits=POOLED):
 def test_a_model_is_split_only_if_micro_batches_cannot_save_it(
     hardware, strategy, micro_batch_size
 ):
-    layout, rows, memory, fits = sized(hardware)
-    plan = layout.topology
+    memory_model, rows, memory, fits = sized(hardware)
+    plan = memory_model.topology
     assert (plan.strategy, rows, fits) == (strategy, micro_batch_size, True)
     assert memory.total <= hardware.device_memory
     assert ("does not fit on one" in plan.reason) == (strategy in ("sharded", "pipeline"))
@@ -88,22 +88,23 @@ def test_nothing_is_split_against_the_users_word_or_on_a_tpu_that_tensorflow_hol
 def test_a_weight_that_does_not_divide_stays_whole_on_each_device():
     odd = Array((7, 11), 308, trains=True)
     model = Footprint(weights=(KERNEL, odd), optimizer=(KERNEL, odd))
-    memory = Layout(model, choose_strategy(gpus(4, 1), "sharded")).memory(4)
+    memory = MemoryModel(model, choose_strategy(gpus(4, 1), "sharded")).memory(4)
     assert memory == Memory(MB + 308, MB + 308, MB + 308, 6 * MB)
 
 
 def test_micro_batches_hold_all_outputs_unless_the_loss_is_by_row():
     plan = choose_strategy(gpus(1, 1), "auto")
     by_row, coupled = (
-        Layout(replace(MODEL, scores_by_row=flag), plan).memory(100, 10) for flag in (True, False)
+        MemoryModel(replace(MODEL, scores_by_row=flag), plan).memory(100, 10)
+        for flag in (True, False)
     )
     assert by_row == Memory(80 * MB, 160 * MB, 160 * MB, 10 * MB)
     assert coupled.activations == 30 * MB
 
 
 def test_the_largest_batch_is_the_last_that_fits_whole():
-    layout = Layout(MODEL, choose_strategy(gpus(2, 1), "auto"))
-    assert [largest_batch(layout, room * MB) for room in (320, 321, 400)] == [0, 2, 160]
+    memory_model = MemoryModel(MODEL, choose_strategy(gpus(2, 1), "auto"))
+    assert [largest_batch(memory_model, room * MB) for room in (320, 321, 400)] == [0, 2, 160]
 
 
 def test_a_refusal_names_only_remedies_that_fit():
@@ -126,13 +127,17 @@ def test_where_no_one_change_is_enough_the_refusal_says_what_is():
         return too_large(model, choose_strategy(hardware, "auto"), hardware, 256, POOLED, ()).fix
 
     assert "together with" in fix(MODEL, 130) and "together with" not in fix(MODEL, 300)
-    long_rows = replace(MODEL, profile=replace(MODEL.profile, activations=Growth(per_row=1e12)))
+    long_rows = replace(
+        MODEL, profile=replace(MODEL.profile, activations=QuadraticInRows(per_row=1e12))
+    )
     assert fix(long_rows, 500).startswith("Activations take 1 TB with one row. Use shorter rows")
 
 
 def test_a_refusal_does_not_blame_activations_that_a_pipeline_has_room_for():
     hardware = gpus(16, 15, "tensorflow", mesh_obstacle="no JAX")
-    model = replace(MODEL, profile=replace(MODEL.profile, activations=Growth(per_row=40 * MB)))
+    model = replace(
+        MODEL, profile=replace(MODEL.profile, activations=QuadraticInRows(per_row=40 * MB))
+    )
     model = replace(model, variable_dtype="bfloat16")
     plan = choose_strategy(hardware, "auto")
     assert too_large(model, plan, hardware, 256, POOLED, ()).fix.startswith("Use a smaller model")

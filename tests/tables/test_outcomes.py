@@ -160,7 +160,7 @@ def test_later_tables_lean_on_the_spelling_of_the_training_rows():
         return from_frame(pd.DataFrame({"a": start, "b": "2021-01-01", "event": 1, "dose": dose}))
 
     first = read_cohort(table(["25/12/2020"], "2,5"), Roles(start="a", end="b"))
-    like = first.roles, first.coding, first.holds_numbers
+    like = first.roles, first.coding, first.numeric_by_column
     assert list(read_like(table(["01/12/2020"], "3"), *like).durations) == [31]
     with pytest.raises(InputError, match="decimal or a number of thousands"):
         read_like(table(["01/12/2020"], "5.246"), *like)

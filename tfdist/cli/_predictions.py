@@ -32,7 +32,7 @@ def predictions(
 ) -> pd.DataFrame:
     """Return a table of predicted curves, with a row for each row of the file `data`."""
     try:
-        columns = encoding.holds_numbers(encoding.from_json(manifest["features"]))
+        columns = encoding.numeric_by_column(encoding.from_json(manifest["features"]))
         trained_id = manifest.get("columns", {}).get("id")
         usual_decimal = manifest.get("spelling", {}).get("usual_decimal")
         na = [*manifest.get("na", ()), *(given.na or ())]

@@ -60,7 +60,7 @@ figure { margin: 0 } img { width: 100% }
 """
 
 
-class Judged(NamedTuple):
+class ReportData(NamedTuple):
     """What a report shows: scored rows with their curves, and a model with rows it has not seen."""
 
     rows: Cohort
@@ -72,7 +72,7 @@ class Judged(NamedTuple):
 def render(
     config: SurvivalConfig,
     fitted: Fitted,
-    judged: Judged,
+    judged: ReportData,
     metrics: dict[str, Any],
     plan: Plan | None,
     cautions: list[str],

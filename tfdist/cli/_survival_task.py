@@ -23,7 +23,7 @@ from tfdist.tables.split import PARTS, TEST, assign_parts
 from tfdist.tables.table import Table, from_frame, label
 
 if TYPE_CHECKING:
-    from tfdist.cli._report import Judged
+    from tfdist.cli._report import ReportData
     from tfdist.survival import DeepHitEstimator
 
 
@@ -59,7 +59,7 @@ def untrained(config: SurvivalConfig, backend: str | None) -> tuple[Any, Any, in
     return given["model"], Batch(given["x"], given["y"]), len(given["x"])
 
 
-def _hold_out(config: SurvivalConfig, checkpoints: Path) -> tuple[Any, Judged, dict[str, Any]]:
+def _hold_out(config: SurvivalConfig, checkpoints: Path) -> tuple[Any, ReportData, dict[str, Any]]:
     cohort, parts = read_subjects(config.data, config.seed)
     training, validation, test = (cohort[parts == part] for part in PARTS)
     _check_times(config, training, test)
@@ -67,7 +67,7 @@ def _hold_out(config: SurvivalConfig, checkpoints: Path) -> tuple[Any, Judged, d
     split = ", ".join(f"{count:,} {part}" for part, count in rows.items())
     _announce(config, cohort, f"split: {split}")
     estimator = _estimator(config)._fit_cohort(training, validation, checkpoint_dir=checkpoints)
-    from tfdist.cli._report import Judged
+    from tfdist.cli._report import ReportData
     from tfdist.survival._cox import cox_curves
 
     fitted = estimator._fitted
@@ -75,10 +75,10 @@ def _hold_out(config: SurvivalConfig, checkpoints: Path) -> tuple[Any, Judged, d
     cox = cox_curves(fitted, training, test.features)
     of_cox = None if cox is None else _metrics.on_test_rows(config, test, cox)
     metrics = _metrics.on_test_rows(config, test, curves) | {"cox": of_cox, "rows": rows}
-    return estimator, Judged(test, curves, fitted, test), metrics
+    return estimator, ReportData(test, curves, fitted, test), metrics
 
 
-def _study(config: SurvivalConfig, checkpoints: Path) -> tuple[Any, Judged, dict[str, Any]]:
+def _study(config: SurvivalConfig, checkpoints: Path) -> tuple[Any, ReportData, dict[str, Any]]:
     if config.data.split or config.bootstrap:
         raise InputError(
             "--folds makes its own splits and intervals. Leave out --split and --bootstrap."
@@ -88,9 +88,9 @@ def _study(config: SurvivalConfig, checkpoints: Path) -> tuple[Any, Judged, dict
     _announce(config, cohort, f"{config.folds} folds")
     estimator = _estimator(config)
     study = estimator._study_cohort(cohort, config.folds or 0, checkpoint_dir=checkpoints)
-    from tfdist.cli._report import Judged
+    from tfdist.cli._report import ReportData
 
-    judged = Judged(cohort, study.curves, study._first_fold_model, cohort[study.folds == 0])
+    judged = ReportData(cohort, study.curves, study._first_fold_model, cohort[study.folds == 0])
     sizes = {"folds": config.folds, "rows": {"all": len(cohort)}}
     return estimator, judged, _metrics.of_study(config, study) | sizes
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from tfdist.cluster import addresses, links
 from tfdist.cluster.team import Ranks, Team
-from tfdist.cluster.watch import Watch
+from tfdist.cluster.watchdog import Watchdog
 from tfdist.errors import JobError, TfdistWarning
 from tfdist.hardware import launcher
 from tfdist.hardware.backend import loaded_backend
@@ -213,4 +213,4 @@ def _form_team(job: launcher.Job, hosts: list[str], broadcast: links.Broadcast) 
     if addresses.is_loopback(host):  # NCCL's ranks find one another through ports of their own
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     for_work, for_watch = links.connect(job, host, _listening_ip(job, hosts), broadcast, count=2)
-    return Ranks(job.rank, job.size, for_work, Watch(job.rank, job.size, for_watch))
+    return Ranks(job.rank, job.size, for_work, Watchdog(job.rank, job.size, for_watch))

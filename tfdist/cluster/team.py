@@ -11,7 +11,7 @@ from typing import Any
 
 from tfdist.cluster import links
 from tfdist.cluster.stalls import Activity
-from tfdist.cluster.watch import Watch
+from tfdist.cluster.watchdog import Watchdog
 from tfdist.errors import JobError
 
 # Maps the list of every rank's value to the list of every rank's answer.
@@ -28,7 +28,7 @@ class Team:
 
     rank, size = 0, 1
 
-    def consult(self, topic: str, value: Any, decide: Decide) -> Any:
+    def gather_and_scatter(self, topic: str, value: Any, decide: Decide) -> Any:
         """Send `value` to the chief, which runs `decide` on all values; return this rank's answer.
 
         `topic` names the exchange, to detect and report ranks that are out of step.
@@ -45,7 +45,7 @@ class Team:
         yield
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def without_stall_timeout(self) -> Iterator[None]:
         """Wrap work that needs no other rank, and may keep the others waiting indefinitely."""
         yield
 
@@ -58,7 +58,7 @@ class Team:
         return values
 
     def agree(self, topic: str, value: Any, merge: Callable[[list[Any]], Any]) -> Any:
-        return self.consult(topic, value, lambda values: [merge(values)] * self.size)
+        return self.gather_and_scatter(topic, value, lambda values: [merge(values)] * self.size)
 
     def from_chief(self, topic: str, value: Any) -> Any:
         return self.agree(topic, value if self.rank == 0 else None, lambda values: values[0])
@@ -83,14 +83,14 @@ def first_difference(facts: list[dict[str, Any]]) -> str | None:
 class Ranks(Team):
     """A team of several processes, which coordinate through the chief over TCP."""
 
-    def __init__(self, rank: int, size: int, peers: links.Links, watch: Watch) -> None:
+    def __init__(self, rank: int, size: int, peers: links.Links, watch: Watchdog) -> None:
         self.rank, self.size, self._peers, self._watch = rank, size, peers, watch
         self._calls = 0
         self._bulk: links.Broadcast = bytes
         # Messages of the next call, from ranks that have given up on this one.
         self._early: dict[int, Any] = {}
 
-    def consult(self, topic: str, value: Any, decide: Decide) -> Any:
+    def gather_and_scatter(self, topic: str, value: Any, decide: Decide) -> Any:
         if self.rank:
             with self._doing("waiting"):
                 self._send(0, topic, value)
@@ -131,7 +131,7 @@ class Ranks(Team):
             self._watch.count_exchanges = int
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def without_stall_timeout(self) -> Iterator[None]:
         with self._doing("alone"):
             yield
 

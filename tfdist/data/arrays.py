@@ -11,7 +11,7 @@ import numpy as np
 
 from tfdist.data.batch import Batch
 from tfdist.data.convert import take_rows, to_arrays
-from tfdist.data.source import DEFAULT_BATCH_SIZE, Reading, Source, check_rows
+from tfdist.data.source import DEFAULT_BATCH_SIZE, ReadOptions, Source, check_rows
 from tfdist.errors import InputError
 
 # Returns an array's bytes on a device, given its shape and item size.
@@ -22,13 +22,13 @@ def dense_bytes(shape: Sequence[int], itemsize: int) -> int:
     return math.prod(shape) * itemsize
 
 
-def read_table(data: Batch, prefix: str) -> Batch:
+def read_arrays(data: Batch, prefix: str) -> Batch:
     table = to_arrays(data, prefix=prefix, warn_non_finite=True)
     check_rows(table, prefix)
     return table
 
 
-def split_table(table: Batch, fraction: float, may_be_empty: bool) -> tuple[Batch, Batch]:
+def split_arrays(table: Batch, fraction: float, may_be_empty: bool) -> tuple[Batch, Batch]:
     """Hold out the last rows, as Keras's `validation_split` does."""
     kept = math.floor(table.rows * (1.0 - fraction))
     if kept in (0, table.rows) and not may_be_empty:
@@ -54,7 +54,11 @@ class ArraySource(Source):
     depends_on = "epoch"
 
     def __init__(
-        self, table: Batch, reading: Reading, given: Batch | None = None, from_split: bool = False
+        self,
+        table: Batch,
+        reading: ReadOptions,
+        given: Batch | None = None,
+        from_split: bool = False,
     ) -> None:
         """Batch the rows of `table`.
 

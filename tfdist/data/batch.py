@@ -70,14 +70,14 @@ def subscript(key: object) -> str:
     return f'["{key}"]' if isinstance(key, str) else f"[{key}]"
 
 
-class Share(NamedTuple):
+class LocalShard(NamedTuple):
     """One rank's rows of a global batch's `x`, used in place of the whole `x`."""
 
     own: Any
 
 
-# The form of `x` that a step needs when each rank holds a part: all rows, or a `Share` if all parts
-# have the same shape.
+# The form of `x` that a step needs when each rank holds a part: all rows, or a `LocalShard` if
+# all parts have the same shape.
 Wants = Literal["whole", "even share"]
 
 

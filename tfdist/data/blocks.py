@@ -60,7 +60,7 @@ class ResidentPass:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class StreamOptions:
     """How a stream's batches reach a step."""
 
     place: Place
@@ -75,7 +75,7 @@ class Delivery:
 class StreamedPass:
     """A pass that reads, stacks and sends batches while the device works on earlier ones."""
 
-    def __init__(self, batches: Iterator[Batch], delivery: Delivery) -> None:
+    def __init__(self, batches: Iterator[Batch], delivery: StreamOptions) -> None:
         self._batches, self._delivery, self._place = batches, delivery, delivery.place
 
     def take(self, limit: int | None) -> Iterator[Block]:
@@ -93,7 +93,7 @@ class StreamedPass:
             return
         for _, alike in itertools.groupby(batches, _layout):
             stacking = False
-            while members := gather(alike, self._capacity, self._is_due):
+            while members := read_batches(alike, self._capacity, self._is_due):
                 # Once started, keep stacking: which program runs a batch must not depend on timing.
                 stacking = stacking or len(members) > 1
                 yield self._stacked(members) if stacking else self._lone(members[0])
@@ -127,7 +127,7 @@ class StackedPass(StreamedPass):
     def __init__(
         self,
         batches: Iterator[Batch],
-        delivery: Delivery,
+        delivery: StreamOptions,
         source: Source,
         check: Callable[[Batch], Batch],
     ) -> None:
@@ -144,7 +144,7 @@ class StackedPass(StreamedPass):
             yield self._filled(stack, size) if loops else self._lone(first)
 
 
-def gather(
+def read_batches(
     batches: Iterator[Batch], capacity: Callable[[Batch], int], is_due: Callable[[float], bool]
 ) -> list[Batch]:
     """Read as many batches as one stack holds, or fewer once `is_due(elapsed seconds)`."""

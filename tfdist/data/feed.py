@@ -13,7 +13,7 @@ import keras
 from tfdist.cluster.team import Team
 from tfdist.data.arrays import ArrayBytes, ArraySource, dense_bytes
 from tfdist.data.batch import Batch, Block, Wants
-from tfdist.data.blocks import Delivery, Pass, Place, ResidentPass, StackedPass, StreamedPass
+from tfdist.data.blocks import Pass, Place, ResidentPass, StackedPass, StreamedPass, StreamOptions
 from tfdist.data.bookmark import Bookmark, replay
 from tfdist.data.limits import Limit, check_limits, check_stack
 from tfdist.data.rank_pass import RankPass
@@ -29,7 +29,7 @@ _PADDED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Consumer:
+class FeedSpec:
     """A step's requirements for the blocks that it is fed."""
 
     place: Place
@@ -46,7 +46,7 @@ class Consumer:
 
 
 @dataclass(frozen=True)
-class Changes:
+class CallbackPoints:
     """The points at which a user's callbacks run, and so may change the data."""
 
     before_first_batch: bool = False
@@ -65,10 +65,10 @@ class Feed:
         self,
         source: Source,
         steps: int | None,
-        consumer: Consumer,
+        consumer: FeedSpec,
         *,
         steps_per_execution: int = 1,
-        changes: Changes | None = None,
+        changes: CallbackPoints | None = None,
         prefix: str = "",
         team: Team | None = None,
         gives_up: Callable[[], bool] = lambda: False,
@@ -76,14 +76,18 @@ class Feed:
         self._source, self._consumer, self._prefix = source, consumer, prefix
         self._steps_asked, self._execution = steps, steps_per_execution
         self._steps = steps and math.ceil(steps / steps_per_execution) * steps_per_execution
-        self._changes, self._team, self._gives_up = changes or Changes(), team or Team(), gives_up
+        self._changes, self._team, self._gives_up = (
+            changes or CallbackPoints(),
+            team or Team(),
+            gives_up,
+        )
         whole = isinstance(source, ArraySource)
         known = source.table if isinstance(source, ArraySource) else source.example
         check_limits(known, consumer.limits, prefix, whole)
         if self._changes.before_first_batch:
             source.drop_read_ahead()
         # Keras on TensorFlow trains on a copy of the arrays. On JAX it reads the arrays themselves.
-        may_change = whole and self._changes != Changes()
+        may_change = whole and self._changes != CallbackPoints()
         self._follows = may_change and keras.backend.backend() != "tensorflow"
         self._to_freeze = may_change and not self._follows
         self._table: Batch | None = None
@@ -103,7 +107,7 @@ class Feed:
             arrays.freeze()
         self._to_freeze = False
 
-    def set_consumer(self, consumer: Consumer) -> None:
+    def set_consumer(self, consumer: FeedSpec) -> None:
         """Switch to a new consumer for the blocks that have not been read yet."""
         self._consumer, self._table, self._pass = consumer, None, None
 
@@ -208,7 +212,7 @@ class Feed:
         source, consumer, prefix = self._source, self._consumer, self._prefix
         # Arrays cannot block, so a thread would be of use only to read them ahead.
         threaded = not (isinstance(source, ArraySource) and self._changes.between_executions)
-        delivery = Delivery(
+        delivery = StreamOptions(
             consumer.place, consumer.most, self._gives_up, threaded and consumer.reads_ahead
         )
         # A checkpoint's bookmark and the ranks' comparisons must each see every batch.

@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 _LONG_WAIT_SECONDS = 2.0
 
 
-def results_in_order(
+def bounded_map(
     pool: Executor, function: Callable[[Any], Item], arguments: Iterable[Any], ahead: int
 ) -> Iterator[Item]:
     """Yield what `pool.map` would, at most `ahead` calls in advance, then shut the pool down."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from tfdist.data.batch import Batch, Block, Wants
-from tfdist.data.blocks import Delivery, StreamedPass, gather, is_slow
+from tfdist.data.blocks import StreamedPass, StreamOptions, is_slow, read_batches
 from tfdist.data.prefetch import Stalled, prefetched, waiting
 from tfdist.data.rank_sources import RankSource
 
@@ -19,7 +19,7 @@ class RankPass(StreamedPass):
     """
 
     def __init__(
-        self, batches: Iterator[Batch], delivery: Delivery, source: RankSource, wants: Wants
+        self, batches: Iterator[Batch], delivery: StreamOptions, source: RankSource, wants: Wants
     ) -> None:
         super().__init__(batches, delivery)
         self._source, self._wants = source, wants
@@ -27,7 +27,7 @@ class RankPass(StreamedPass):
 
     def take(self, limit: int | None) -> Iterator[Block]:
         batches = itertools.islice(self._batches, limit)
-        chunks = prefetched(iter(lambda: gather(batches, self._capacity, is_slow), []))
+        chunks = prefetched(iter(lambda: read_batches(batches, self._capacity, is_slow), []))
         with closing(waiting(chunks, self._delivery.gives_up)) as delivered:
             yield from self._blocks(self._dealt(delivered))
 
@@ -43,7 +43,10 @@ class RankPass(StreamedPass):
                 raise Stalled
             if not (count := min(filter(None, counts), default=0)):
                 return
-            dealt, held = self._source.deal(held[:count], count, self._wants), held[count:]
+            dealt, held = (
+                self._source.to_global_batches(held[:count], count, self._wants),
+                held[count:],
+            )
             for position, batch in enumerate(dealt, start=1):
                 self._dealt_out = position == count
                 yield batch

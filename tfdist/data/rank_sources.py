@@ -11,7 +11,7 @@ import numpy as np
 
 from tfdist.cluster.team import Team
 from tfdist.data.arrays import ArraySource
-from tfdist.data.batch import Batch, Share, Wants
+from tfdist.data.batch import Batch, LocalShard, Wants
 from tfdist.data.shares import (
     Shapes,
     inputs_of,
@@ -19,7 +19,7 @@ from tfdist.data.shares import (
     part_sizes,
     takes_share,
 )
-from tfdist.data.source import NoRows, Reading, Source
+from tfdist.data.source import NoRows, ReadOptions, Source
 from tfdist.errors import InputError, JobError
 from tfdist.packing import fingerprint
 
@@ -53,9 +53,9 @@ def same_on_all_ranks(source: Source, team: Team, prefix: str) -> Source:
 
 
 class RankSource(Source):
-    """A multi-rank source: `read` yields this rank's batches, and `deal` makes them global."""
+    """A multi-rank source. `read` yields this rank's batches, for `to_global_batches`."""
 
-    # Whether a step may get a `Share` from it.
+    # Whether a step may get a `LocalShard` from it.
     shares = True
 
     def __init__(self, own: Source | None, team: Team, prefix: str) -> None:
@@ -84,18 +84,18 @@ class RankSource(Source):
             self._own.on_epoch_end()
 
     @abstractmethod
-    def deal(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
+    def to_global_batches(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
         """Return the next `count` global batches from `held`, which is empty if ours ran out."""
 
     def _batch(self, own: Any, shapes: Shapes, rest: Batch, wants: Wants) -> Batch:
         """Assemble this rank's form of a global batch.
 
         `own` lists this rank's input arrays. `rest` has the targets, the weights and, unless the
-        step takes a `Share`, all of x.
+        step takes a `LocalShard`, all of x.
         """
         if not takes_share(wants, shapes):
             return rest
-        return rest._replace(x=Share(Batch(self.example.x).with_arrays(own).x))
+        return rest._replace(x=LocalShard(Batch(self.example.x).with_arrays(own).x))
 
     def _rest(self, arrays: list[Any], with_x: bool) -> Batch:
         return (self.example if with_x else self.example._replace(x=None)).with_arrays(arrays)
@@ -106,7 +106,7 @@ class ReadByAll(RankSource):
 
     shares = False
 
-    def deal(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
+    def to_global_batches(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
         if isinstance(self._own, ArraySource):  # compared as a whole
             return held
         facts = {"the number of batches that are left": len(held)}
@@ -121,13 +121,13 @@ class ReadByChief(RankSource):
     def read(self, epoch: int) -> Iterator[Batch]:
         return super().read(epoch) if self.team.rank == 0 else iter(())
 
-    def deal(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
+    def to_global_batches(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
         def cut(_: list[Any]) -> list[Any]:
             return list(zip(*(self._cut(batch, wants) for batch in held), strict=True))
 
         return [
             self._batch(own, shapes, self._rest(rest, not takes_share(wants, shapes)), wants)
-            for own, shapes, rest in self.team.consult("reading data", None, cut)
+            for own, shapes, rest in self.team.gather_and_scatter("reading data", None, cut)
         ]
 
     def _cut(self, batch: Batch, wants: Wants) -> list[Any]:
@@ -184,11 +184,11 @@ class ShardedSource(RankSource):
     def has_rows(self) -> bool:
         return self._own is not None
 
-    def alone(self) -> Source:
+    def local_source(self) -> Source:
         """Return a source of this rank's rows, or of another rank's first batch if it has none."""
-        return self._own or ArraySource(self.example, Reading(batch_size=self.example.rows))
+        return self._own or ArraySource(self.example, ReadOptions(batch_size=self.example.rows))
 
-    def deal(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
+    def to_global_batches(self, held: list[Batch], count: int, wants: Wants) -> list[Batch]:
         own_shapes = [[array.shape for array in inputs_of(batch)] for batch in held]
         by_rank = self.team.gather("reading data", own_shapes)
         steps = [_filled([each and each[step] for each in by_rank]) for step in range(count)]

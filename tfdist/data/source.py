@@ -20,7 +20,7 @@ class NoRows(InputError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadOptions:
     """The options with which one call reads its data."""
 
     batch_size: int | None = None

@@ -8,18 +8,18 @@ from typing import Any
 
 import keras
 
-from tfdist.data.arrays import ArraySource, read_table, split_table
+from tfdist.data.arrays import ArraySource, read_arrays, split_arrays
 from tfdist.data.batch import Batch
 from tfdist.data.convert import is_array_like
-from tfdist.data.source import Reading, Source
+from tfdist.data.source import ReadOptions, Source
 from tfdist.data.streams import IterableSource, PyDatasetSource
 from tfdist.errors import InputError
 
 
-def open_source(data: Batch, reading: Reading) -> Source:
+def open_source(data: Batch, reading: ReadOptions) -> Source:
     x = data.x
     if not is_stream(x):
-        return ArraySource(read_table(data, reading.prefix), reading, given=data)
+        return ArraySource(read_arrays(data, reading.prefix), reading, given=data)
     if data.y is not None or data.weights is not None:
         raise InputError(
             f"{reading.prefix}x is a {type(x).__name__}, so it must supply the targets and sample "
@@ -37,7 +37,7 @@ def open_source(data: Batch, reading: Reading) -> Source:
 
 
 def open_split(
-    data: Batch, fraction: float, training: Reading, validation: Reading, may_be_empty: bool
+    data: Batch, fraction: float, training: ReadOptions, validation: ReadOptions, may_be_empty: bool
 ) -> tuple[Source | None, Source | None]:
     """Open the training and validation parts of a `validation_split`; an empty part is None."""
     if is_stream(data.x):
@@ -45,7 +45,7 @@ def open_split(
             f"validation_split needs arrays, but x is a {type(data.x).__name__}. Split the data "
             "yourself and pass validation_data."
         )
-    parts = split_table(read_table(data, training.prefix), fraction, may_be_empty)
+    parts = split_arrays(read_arrays(data, training.prefix), fraction, may_be_empty)
     kept, held_out = (
         ArraySource(part, reading, from_split=True) if part.rows else None
         for part, reading in zip(parts, (training, validation), strict=True)

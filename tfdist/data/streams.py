@@ -12,11 +12,11 @@ import numpy as np
 
 from tfdist.data.batch import Batch
 from tfdist.data.convert import to_arrays
-from tfdist.data.prefetch import results_in_order
-from tfdist.data.source import NoRows, Reading, Source
+from tfdist.data.prefetch import bounded_map
+from tfdist.data.source import NoRows, ReadOptions, Source
 
 
-def first_batch(batches: Iterator[Batch], reading: Reading) -> Batch:
+def first_batch(batches: Iterator[Batch], reading: ReadOptions) -> Batch:
     batch = next(batches, None)
     if batch is None or batch.rows == 0:
         raise NoRows(
@@ -30,7 +30,11 @@ class IterableSource(Source):
     """A source over any iterable of batches. Each pass iterates it anew; a generator continues."""
 
     def __init__(
-        self, elements: Iterable[Any], reading: Reading, batches: int | None, endless: bool = False
+        self,
+        elements: Iterable[Any],
+        reading: ReadOptions,
+        batches: int | None,
+        endless: bool = False,
     ) -> None:
         self._elements = elements
         self._reading = reading
@@ -55,7 +59,7 @@ class IterableSource(Source):
 
 
 class PyDatasetSource(Source):
-    def __init__(self, dataset: Any, reading: Reading) -> None:
+    def __init__(self, dataset: Any, reading: ReadOptions) -> None:
         self._dataset = dataset
         self._reading = reading
         self.endless = self.batches is None
@@ -88,14 +92,14 @@ class PyDatasetSource(Source):
             pool = ProcessPoolExecutor(
                 dataset.workers, initializer=_adopt_dataset, initargs=(dataset,)
             )
-            return results_in_order(pool, _load_in_worker, indices, dataset.max_queue_size)
+            return bounded_map(pool, _load_in_worker, indices, dataset.max_queue_size)
         if dataset.workers > 1:
             pool = ThreadPoolExecutor(dataset.workers)
-            return results_in_order(pool, dataset.__getitem__, indices, dataset.max_queue_size)
+            return bounded_map(pool, dataset.__getitem__, indices, dataset.max_queue_size)
         return map(dataset.__getitem__, indices)
 
 
-def _owned_batch(element: Any, reading: Reading) -> Batch:
+def _owned_batch(element: Any, reading: ReadOptions) -> Batch:
     """Return a prepared copy of a batch: we read ahead, and a loader may reuse its buffer."""
     batch = to_arrays(Batch.unpack(element), prefix=reading.prefix)
     return reading.prepare(batch.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a))

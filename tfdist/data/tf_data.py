@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.data.batch import Batch
-from tfdist.data.source import Reading, Source
+from tfdist.data.source import ReadOptions, Source
 from tfdist.data.streams import IterableSource, first_batch
 from tfdist.data.tf_groups import GroupedPass, group_size, grouped, reads_outside_state
 from tfdist.errors import InputError
@@ -19,7 +19,7 @@ from tfdist.errors import InputError
 _SHUFFLE_BUFFER_ROWS = 10_000
 
 
-def open_dataset(dataset: Any, reading: Reading) -> Source:
+def open_dataset(dataset: Any, reading: ReadOptions) -> Source:
     try:
         if isinstance(dataset, tf.data.Dataset) and _is_unbatched(dataset, reading):
             return _RowDatasetSource(dataset, reading)
@@ -31,7 +31,7 @@ def open_dataset(dataset: Any, reading: Reading) -> Source:
         ) from error
 
 
-def dataset_from_builder(builder: Any, reading: Reading) -> tf.data.Dataset:
+def dataset_from_builder(builder: Any, reading: ReadOptions) -> tf.data.Dataset:
     """Return the (input, target) rows of the builder's split that suits this call."""
     own_split = 'pass `builder.as_dataset(split="...")`, mapped to (x, y) pairs'
     if not builder.is_prepared():
@@ -74,7 +74,7 @@ class _Passes:
 class _Reader:
     """A reader of a batched dataset, which fetches in groups where that is safe and faster."""
 
-    def __init__(self, dataset: Any, reading: Reading) -> None:
+    def __init__(self, dataset: Any, reading: ReadOptions) -> None:
         self.size, self._reading = group_size(dataset), reading
         self._passes = _Passes(grouped(dataset, self.size) if self.size > 1 else dataset)
         self.latest: GroupedPass
@@ -89,7 +89,7 @@ class _Reader:
 class _BatchDatasetSource(IterableSource):
     read_once = True
 
-    def __init__(self, dataset: Any, reading: Reading) -> None:
+    def __init__(self, dataset: Any, reading: ReadOptions) -> None:
         count = int(dataset.cardinality() if callable(dataset.cardinality) else dataset.cardinality)
         self._dataset, self._reader = dataset, _Reader(dataset, reading)
         self.stack_size, endless = self._reader.size, count == tf.data.INFINITE_CARDINALITY
@@ -116,7 +116,7 @@ class _RowDatasetSource(Source):
 
     read_once = True
 
-    def __init__(self, dataset: tf.data.Dataset, reading: Reading) -> None:
+    def __init__(self, dataset: tf.data.Dataset, reading: ReadOptions) -> None:
         self._dataset = dataset
         self._reading = reading
         self._batch_size = reading.batch_size or reading.default_batch_size
@@ -143,7 +143,7 @@ def _has_open_length(spec: Any) -> bool:
     return known_rank and not spec.shape[1:].is_fully_defined()
 
 
-def _is_unbatched(dataset: tf.data.Dataset, reading: Reading) -> bool:
+def _is_unbatched(dataset: tf.data.Dataset, reading: ReadOptions) -> bool:
     specs = Batch.unpack(dataset.element_spec)
     inputs, targets = (
         [spec.shape.rank for spec in tf.nest.flatten(part) if hasattr(spec, "shape")]
@@ -152,7 +152,7 @@ def _is_unbatched(dataset: tf.data.Dataset, reading: Reading) -> bool:
     return 0 in targets or set(inputs) == {0} or inputs == [r - 1 for r in reading.input_ranks]
 
 
-def _to_batch(element: Any, reading: Reading) -> Batch:
+def _to_batch(element: Any, reading: ReadOptions) -> Batch:
     return reading.prepare(Batch.unpack(element).map(_to_host))
 
 

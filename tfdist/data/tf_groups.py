@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tfdist.data.batch import Batch
 from tfdist.data.blocks import stack_size
-from tfdist.data.source import Reading
+from tfdist.data.source import ReadOptions
 
 # Fewer batches do not earn back the tracing of the pipeline's extra stage.
 _FEWEST_BATCHES = 16
@@ -66,7 +66,7 @@ def grouped(dataset: tf.data.Dataset, size: int) -> tf.data.Dataset:
 class GroupedPass(Iterator[Batch]):
     """The batches of a `grouped` dataset, one by one or, with `stack`, many at once."""
 
-    def __init__(self, groups: Iterable[Any], reading: Reading) -> None:
+    def __init__(self, groups: Iterable[Any], reading: ReadOptions) -> None:
         self._stacks = (
             stack for parts, shapes in groups for stack in _stacks(parts, shapes, reading)
         )
@@ -87,7 +87,7 @@ class GroupedPass(Iterator[Batch]):
         return self._stack.map(lambda array: array[start : self._position])
 
 
-def _stacks(element: Any, shapes: Any, reading: Reading) -> Iterator[Batch]:
+def _stacks(element: Any, shapes: Any, reading: ReadOptions) -> Iterator[Batch]:
     """Cut a group wherever the number of rows changes, and drop the padding."""
     arrays = [np.asarray(tensor) for tensor in tf.nest.flatten(element)]
     rows = [np.asarray(shape)[:, 0].tolist() for shape in shapes]

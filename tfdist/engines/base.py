@@ -69,7 +69,7 @@ class Step(Protocol):
         State that only other ranks hold is fetched only if all ranks call this `together`.
         """
 
-    def pause(self) -> None:
+    def sync_for_reading(self) -> None:
         """Release the state between two batches, for a callback that may not change it."""
         self.release()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from tfdist.model.calls import Mode, compile_marks, same_objects
+from tfdist.model.calls import Mode, retrace_keys, same_objects
 
 _kept: weakref.WeakKeyDictionary[keras.Model, dict[tuple[Mode, Hashable], tuple[list[Any], Any]]]
 _kept = weakref.WeakKeyDictionary()
@@ -51,7 +51,7 @@ def make_function(model: keras.Model, mode: Mode) -> None:
 def _traced_from(model: keras.Model, mode: Mode) -> list[Any]:
     """Return the objects whose replacement makes a trace stale. None refers back to the model."""
     return [
-        *compile_marks(model, mode),
+        *retrace_keys(model, mode),
         model.jit_compile,
         model.supports_jit,
         *model.trainable_variables,

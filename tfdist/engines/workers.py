@@ -21,7 +21,7 @@ from tfdist.errors import InputError
 from tfdist.planning.plan import Topology
 
 
-class Turns:
+class PythonLock:
     """A lock on running Python, which swaps the global random generators at each handover."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Worker:
     """The thread of one run. Every tfdist call in that thread keeps to its device."""
 
     topology: Topology
-    turns: Turns
+    turns: PythonLock
     tables: SharedTables
     seed: int
     # The ids of frozen variables that other runs read too.

@@ -58,7 +58,7 @@ def loss_tracker(model: keras.Model) -> keras.Metric | None:
     return keras.Model.metrics.fget(model)[0] if model.compiled else None
 
 
-def compile_marks(model: keras.Model, mode: Mode) -> list[Any]:
+def retrace_keys(model: keras.Model, mode: Mode) -> list[Any]:
     """Return the objects that are replaced when the user has Keras trace a step again.
 
     None of them keeps the model alive.
@@ -78,7 +78,7 @@ def resets_as_keras_does(model: keras.Model) -> bool:
     return all(reset.__module__.startswith("keras.") for reset in [model.reset_metrics, *resets])
 
 
-def results_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
+def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Any:
     """Return the logs as `Model.evaluate` does without `return_dict`."""
     names = [metric.name for metric in single_metrics(model)]
     results = [logs[name] for name in [*names, *sorted(logs.keys() - names)] if name in logs]

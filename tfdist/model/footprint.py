@@ -57,7 +57,7 @@ def variable_bytes(variables: Iterable[keras.Variable]) -> int:
     return sum(_array(variable).bytes for variable in variables)
 
 
-def generous_bytes(model: keras.Model, example: Batch, footprint: Footprint) -> float:
+def high_memory_estimate(model: keras.Model, example: Batch, footprint: Footprint) -> float:
     """Return a high estimate of one device's memory for a step on all of the example's rows."""
     weights = sum(weight.bytes for weight in footprint.weights)
     state = _GENEROUS_COPIES * weights + sum(variable.bytes for variable in footprint.optimizer)

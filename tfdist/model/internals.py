@@ -84,7 +84,7 @@ def annotate(output: Any, mask: Any, logits: Any) -> Any:
     return output
 
 
-def layout_of(variable: keras.Variable) -> Any:
+def sharding_of(variable: keras.Variable) -> Any:
     return getattr(variable, "_layout", None)
 
 

@@ -35,11 +35,11 @@ def lazy() -> Iterator[None]:
         _deferring.on, _Plain._initialize_with_initializer = outer
 
 
-def lies_in_parts(variable: Any) -> bool:
+def is_sharded(variable: Any) -> bool:
     return is_lazy(variable) and isinstance(variable.stored, Parts)
 
 
-def stow(variable: keras.Variable, stored: Any) -> None:
+def make_lazy(variable: keras.Variable, stored: Any) -> None:
     """Free a variable's memory and make it lazy, with its value in `stored`."""
     if not is_lazy(variable):
         _make_lazy(variable, None)

@@ -63,7 +63,7 @@ def peek(variable: Unallocated) -> Any:
     return variable.stand_in
 
 
-def held(variable: keras.Variable) -> tf.Variable:
+def tf_variable_of(variable: keras.Variable) -> tf.Variable:
     """Return the `tf.Variable` behind a Keras variable. A lazy variable's has no memory."""
     return variable.stand_in if is_lazy(variable) else variable._value
 
@@ -73,7 +73,7 @@ def allocate(variable: keras.Variable, device: str | None = None) -> None:
 
     A lazy one keeps its handle if it can, since a user's own `tf.function` may have captured that.
     """
-    old = held(variable)
+    old = tf_variable_of(variable)
     with tf.init_scope(), tf.device(device):
         value = variable.compute() if is_lazy(variable) else old.read_value()
         if is_lazy(variable) and (device is None or old.device.endswith(f"device:{device}")):

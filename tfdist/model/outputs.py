@@ -22,7 +22,7 @@ def checked_loss(
 ) -> Any:
     if not reads_own_targets(model):
         # Only now are the names of a subclassed model's outputs known.
-        Outputs(model, outputs).align(batch, prefix)
+        Outputs(model, outputs).nest_like_outputs(batch, prefix)
     return compute_loss(model, batch, outputs, training)
 
 
@@ -37,7 +37,7 @@ class Outputs:
         self.names: list[str] = names if self._keyed or len(names) == len(flat) else []
         self._scored = _scored_names(getattr(model, "loss", None), self.names, self._keyed)
 
-    def align(self, batch: Batch, prefix: str) -> Batch:
+    def nest_like_outputs(self, batch: Batch, prefix: str) -> Batch:
         """Return the batch with its targets and sample weights nested like the outputs."""
         if isinstance(batch.y, Mapping):
             self._check_keys(batch.y, f"{prefix}y")

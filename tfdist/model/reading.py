@@ -10,7 +10,7 @@ import keras
 from tfdist.data.batch import Batch, named_leaves
 from tfdist.data.class_weights import is_per_output, with_class_weights
 from tfdist.data.convert import is_text, text_error
-from tfdist.data.source import Reading
+from tfdist.data.source import ReadOptions
 from tfdist.errors import InputError
 from tfdist.model.calls import Mode
 from tfdist.model.inputs import declared_inputs, refuse_text_for_numbers, symbolic, unbatched_ranks
@@ -25,8 +25,8 @@ def reading_for(
     steps: int | None = None,
     prefix: str = "",
     **options: Any,
-) -> Reading:
-    """Return how to read data for this model and mode. `options` are other fields of `Reading`."""
+) -> ReadOptions:
+    """Return how to read data for this model and mode. `options` go to `ReadOptions`."""
     outputs = Outputs(model, symbolic(model, "output"))
     inputs = declared_inputs(model)
     keras_reads_targets = mode != "predict" and not reads_own_targets(model)
@@ -43,7 +43,7 @@ def reading_for(
             for name, targets in named_leaves("y", batch.y):
                 if is_text(targets):
                     raise text_error(targets, prefix + name)
-            batch = outputs.align(batch, prefix)
+            batch = outputs.nest_like_outputs(batch, prefix)
         refuse_text_for_numbers(inputs, batch.x, prefix)
         if class_weight is None:
             return batch
@@ -52,7 +52,7 @@ def reading_for(
             batch, outputs.by_position(class_weight, "class_weight") if by_name else class_weight
         )
 
-    return Reading(
+    return ReadOptions(
         batch_size=int(batch_size) if batch_size else None,
         steps=int(steps) if steps and steps > 0 else None,
         prepare=prepare,

@@ -25,7 +25,7 @@ _ON_A_CPU: dict[Kind, Kind] = {"costly": "reduction", "lengthy": "reduction", "r
 _ON_A_GPU: dict[Kind, Kind] = {"costly": "cheap"}
 
 
-class Growth(NamedTuple):
+class QuadraticInRows(NamedTuple):
     """An amount as a quadratic in the number of rows. `per_pair` comes from pairwise losses."""
 
     fixed: float = 0
@@ -66,7 +66,7 @@ class Dataflow:
     gradients: list[Value] = field(default_factory=list)
 
 
-class Use(NamedTuple):
+class WeightSegment(NamedTuple):
     """The part of the forward pass from one weight's first use to the next's.
 
     Amounts are per row.
@@ -84,19 +84,19 @@ class Use(NamedTuple):
 @dataclass(frozen=True)
 class Profile:
     # Bytes at the peak, apart from the weights and their gradients.
-    activations: Growth
+    activations: QuadraticInRows
     # Bytes per row: XLA's extra on a CPU, the extra without XLA, and the model's outputs.
     cpu_scratch: float
     unfused_scratch: float
     output_bytes: float
-    flops: Growth
+    flops: QuadraticInRows
     # Bytes read and written.
-    traffic: Growth
+    traffic: QuadraticInRows
     # Kernels launched, and kernels compiled. A loop counts many times in the first, once in the
     # second.
     kernels: int
     written_kernels: int
-    uses: tuple[Use, ...]
+    uses: tuple[WeightSegment, ...]
     # Bytes per row that XLA takes on a GPU beyond `activations`. It may be negative.
     gpu_surplus: float = 0
 
@@ -123,7 +123,7 @@ def profile(flow: Dataflow) -> Profile:
     kernels = _fused(operations, kept)
     live = _live_bytes(kernels, gradients, flow.rows)
     moved = [_bytes(value, flow.rows) for k in kernels for value in (*k.inputs, *k.outputs)]
-    peak = max(live, key=lambda growth: growth.per_row, default=Growth())
+    peak = max(live, key=lambda growth: growth.per_row, default=QuadraticInRows())
     forward = _needed(kernels, loss or outputs)
     received = _received(flow, _needed(operations, loss or outputs))
 
@@ -250,11 +250,13 @@ def _with_statistics_spread(
         yield replace(operation, inputs=[copies[v] if v in twice else v for v in operation.inputs])
 
 
-def _live_bytes(kernels: Sequence[Operation], apart: set[Value], rows: int) -> list[Growth]:
+def _live_bytes(
+    kernels: Sequence[Operation], apart: set[Value], rows: int
+) -> list[QuadraticInRows]:
     """Return the bytes that are live while each kernel runs, leaving out the values in `apart`."""
     last = {value: index for index, kernel in enumerate(kernels) for value in kernel.inputs}
-    changes: list[list[Growth]] = [[] for _ in range(len(kernels) + 1)]
-    sizes: dict[Value, Growth] = {}
+    changes: list[list[QuadraticInRows]] = [[] for _ in range(len(kernels) + 1)]
+    sizes: dict[Value, QuadraticInRows] = {}
     for index, kernel in enumerate(kernels):
         for value in (value for value in kernel.outputs if value not in apart):
             size = sizes[value] = _bytes(value, rows)
@@ -263,7 +265,7 @@ def _live_bytes(kernels: Sequence[Operation], apart: set[Value], rows: int) -> l
                 last[source] == index and sizes.get(source) == size for source in kernel.inputs
             )
             changes[index + in_place].append(size)
-            changes[last.get(value, index) + 1].append(Growth(*(-part for part in size)))
+            changes[last.get(value, index) + 1].append(QuadraticInRows(*(-part for part in size)))
     return list(accumulate(map(_total, changes[:-1]), lambda *pair: _total(pair)))
 
 
@@ -303,15 +305,15 @@ def _received(flow: Dataflow, unfused: list[Operation]) -> dict[int, float]:
 def _uses(
     flow: Dataflow,
     forward: list[Operation],
-    live: dict[Operation, Growth],
+    live: dict[Operation, QuadraticInRows],
     peak: float,
     received: dict[int, float],
-) -> tuple[Use, ...]:
+) -> tuple[WeightSegment, ...]:
     starts, read = _first_uses(flow, forward)
     edges = [0, *list(starts.values())[1:], len(forward)]
     held = [0, *accumulate((live[kernel].per_row for kernel in forward[:-1]), max), peak]
     return tuple(
-        Use(
+        WeightSegment(
             weight=index,
             flops=sum(_growth(kernel.flops, flow.rows).per_row for kernel in forward[start:stop]),
             kept=held[stop] - held[start],
@@ -328,17 +330,17 @@ def _values(value: Value) -> int:
     return math.prod(value.shape)
 
 
-def _bytes(value: Value, rows: int) -> Growth:
+def _bytes(value: Value, rows: int) -> QuadraticInRows:
     return _growth(_values(value) * value.itemsize, rows)
 
 
-def _growth(amount: float, rows: int) -> Growth:
+def _growth(amount: float, rows: int) -> QuadraticInRows:
     if amount % rows:
-        return Growth(fixed=amount)
+        return QuadraticInRows(fixed=amount)
     if amount % rows**2:
-        return Growth(per_row=amount // rows)
-    return Growth(per_pair=amount // rows**2)
+        return QuadraticInRows(per_row=amount // rows)
+    return QuadraticInRows(per_pair=amount // rows**2)
 
 
-def _total(growths: Iterable[Growth]) -> Growth:
-    return Growth(*map(sum, zip(*growths, strict=True)))
+def _total(growths: Iterable[QuadraticInRows]) -> QuadraticInRows:
+    return QuadraticInRows(*map(sum, zip(*growths, strict=True)))

@@ -8,12 +8,12 @@ from dataclasses import replace
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.planning.facts import Facts, Request
 from tfdist.planning.gain import MOST_OF_THE_WORK, reason_for_one_gpu
-from tfdist.planning.memory import Footprint, Layout, usual_micro_batch
+from tfdist.planning.memory import Footprint, MemoryModel, usual_micro_batch
 from tfdist.planning.plan import POOLED, Forecast, Plan, Topology
 from tfdist.planning.reasons import Listing, Reason, Why
-from tfdist.planning.sizing import Sizing, size
+from tfdist.planning.sizing import Sizing, fit_to_memory
 from tfdist.planning.spent import Spent
-from tfdist.planning.strategy import choose_strategy, instead, strategy_obstacle
+from tfdist.planning.strategy import choose_strategy, strategy_obstacle, with_strategy
 from tfdist.planning.tuning import choose_xla
 
 
@@ -28,7 +28,7 @@ def decide(hardware: Hardware, facts: Facts, request: Request) -> Plan:
     if _suits_mesh(facts, request, topology) and not strategy_obstacle(hardware, "mesh"):
         assert facts.split
         reason = Why.XLA_SPLITS_MORE(facts.split.share)
-        topology = instead(topology, hardware, "mesh", reason)
+        topology = with_strategy(topology, hardware, "mesh", reason)
     topology = _narrowed(hardware, facts, request, topology)
     micro_batch_size, micro_batch_reason = _micro_batch(facts, request, topology, sizing)
     xla, xla_reason = choose_xla(hardware, facts, request, topology, bool(micro_batch_size))
@@ -91,7 +91,7 @@ def first_topology(hardware: Hardware, facts: Facts, request: Request) -> Topolo
     if traits.split_by and facts.mode != "train" and request.leaves_choice:
         is_possible = topology.replicas > 1 and not strategy_obstacle(hardware, traits.split_by)
         if is_possible and traits.split_by in splits_allowed(facts, request):
-            return instead(topology, hardware, traits.split_by, Why.SPLIT_ALREADY())
+            return with_strategy(topology, hardware, traits.split_by, Why.SPLIT_ALREADY())
     return topology
 
 
@@ -113,7 +113,7 @@ def _state_is_too_large(sizing: Sizing, hardware: Hardware) -> bool:
 
 
 def _clearly_fits(hardware: Hardware, facts: Facts) -> bool:
-    return hardware.device_memory is None or facts.generous_bytes <= hardware.device_memory
+    return hardware.device_memory is None or facts.high_memory_estimate <= hardware.device_memory
 
 
 def _sized(hardware: Hardware, facts: Facts, request: Request) -> Sizing | None:
@@ -121,7 +121,7 @@ def _sized(hardware: Hardware, facts: Facts, request: Request) -> Sizing | None:
     if _clearly_fits(hardware, facts):
         return None
     footprint, topology = footprint_for(facts, request), first_topology(hardware, facts, request)
-    return size(footprint, topology, hardware, facts.rows, splits_allowed(facts, request))
+    return fit_to_memory(footprint, topology, hardware, facts.rows, splits_allowed(facts, request))
 
 
 def _suits_mesh(facts: Facts, request: Request, topology: Topology) -> bool:
@@ -146,8 +146,8 @@ def _narrowed(hardware: Hardware, facts: Facts, request: Request, topology: Topo
     reason = reason_for_one_gpu(hardware, facts, topology)
     if reason is None:
         return topology
-    single = instead(topology, hardware, "single", reason)
-    needed = Layout(facts.footprint, single).memory(facts.rows).total
+    single = with_strategy(topology, hardware, "single", reason)
+    needed = MemoryModel(facts.footprint, single).memory(facts.rows).total
     fits = _clearly_fits(hardware, facts) or needed <= (hardware.device_memory or 0)
     return single if fits else topology
 
@@ -161,7 +161,7 @@ def _may_take_one_gpu(hardware: Hardware, request: Request, topology: Topology) 
 def _for_eager_step(hardware: Hardware, topology: Topology, cause: Reason) -> Topology:
     if topology.strategy in ("single", "pipeline") or topology.ranks > 1:
         return topology
-    return instead(topology, hardware, "single", Why.NEEDS_ONE_DEVICE(cause))
+    return with_strategy(topology, hardware, "single", Why.NEEDS_ONE_DEVICE(cause))
 
 
 def _whole_batch_reasons(facts: Facts, topology: Topology) -> Iterator[Reason]:

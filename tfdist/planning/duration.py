@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tfdist.hardware.catalogue import Device
-from tfdist.planning.dataflow import Growth
-from tfdist.planning.memory import Layout
+from tfdist.planning.dataflow import QuadraticInRows
+from tfdist.planning.memory import MemoryModel
 from tfdist.planning.plan import Range
 
 # Assumed, and listed in docs/planning.md: the share of each peak that a step reaches, at best
@@ -30,32 +30,32 @@ class Work(NamedTuple):
     launches: float
 
 
-def step_work(layout: Layout, batch_size: int, micro_batch_size: int | None) -> Work:
-    topology, profile = layout.topology, layout.footprint.profile
+def step_work(memory_model: MemoryModel, batch_size: int, micro_batch_size: int | None) -> Work:
+    topology, profile = memory_model.topology, memory_model.footprint.profile
     assert profile is not None
-    own = layout.own_rows(batch_size)
-    micro_batches = -(-own // layout.rows_at_once(batch_size, micro_batch_size))
+    own = memory_model.own_rows(batch_size)
+    micro_batches = -(-own // memory_model.rows_at_once(batch_size, micro_batch_size))
     # On TensorFlow, a step whose only exchange is its last needs just one pass.
-    recomputes = micro_batches > 1 and not (layout.split and layout.split.exchanges < 2)
+    recomputes = micro_batches > 1 and not (memory_model.split and memory_model.split.exchanges < 2)
     factor = _RECOMPUTING if recomputes else 1
     if topology.strategy == "pipeline":  # a stage does its part, and waits for the others
         factor *= (micro_batches + topology.replicas - 1) / micro_batches / topology.replicas
     # What is not proven to split runs on the whole batch, on each replica.
-    proven = layout.split.share if layout.split else 1
+    proven = memory_model.split.share if memory_model.split else 1
     rows = proven * own + (1 - proven) * batch_size
 
-    def amount(growth: Growth) -> float:
+    def amount(growth: QuadraticInRows) -> float:
         return factor * (
             growth.fixed * micro_batches + (growth.per_row + growth.per_pair * rows) * rows
         )
 
-    memory = layout.memory(batch_size, micro_batch_size)
+    memory = memory_model.memory(batch_size, micro_batch_size)
     update = 2 * (memory.weights + memory.optimizer) + memory.gradients
     return Work(
         flops=amount(profile.flops),
         traffic=amount(profile.traffic) + update,
-        exchanged=_exchanged(layout, batch_size, micro_batches),
-        launches=factor * micro_batches * profile.kernels + len(layout.footprint.weights),
+        exchanged=_exchanged(memory_model, batch_size, micro_batches),
+        launches=factor * micro_batches * profile.kernels + len(memory_model.footprint.weights),
     )
 
 
@@ -74,21 +74,21 @@ def step_seconds(work: Work, device: Device, dtype: str) -> Range:
     return Range(max(parts(0)), sum(parts(1)))
 
 
-def start_seconds(layout: Layout) -> Range:
+def start_seconds(memory_model: MemoryModel) -> Range:
     """Estimate the time to trace and compile, before the first step."""
-    footprint = layout.footprint
+    footprint = memory_model.footprint
     assert footprint.profile is not None
     return _COMPILE_SECONDS.times(footprint.profile.written_kernels + len(footprint.weights))
 
 
-def _exchanged(layout: Layout, batch_size: int, micro_batches: int) -> float:
-    footprint, topology = layout.footprint, layout.topology
+def _exchanged(memory_model: MemoryModel, batch_size: int, micro_batches: int) -> float:
+    footprint, topology = memory_model.footprint, memory_model.topology
     weights = sum(weight.bytes for weight in footprint.weights)
     gradients = sum(weight.bytes for weight in footprint.weights if weight.trains)
     others = (topology.replicas - 1) / topology.replicas
     if topology.strategy == "pipeline":
-        return 2 * layout.handed_on * batch_size
+        return 2 * memory_model.handed_on * batch_size
     if topology.strategy == "sharded":  # the weights are gathered for each pass
         return others * micro_batches * (2 * weights + gradients)
     # A ring all-reduce sends each value twice, except for the device's own part.
-    return 2 * others * (layout.split.sent_bytes if layout.split else gradients)
+    return 2 * others * (memory_model.split.sent_bytes if memory_model.split else gradients)

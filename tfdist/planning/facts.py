@@ -40,7 +40,7 @@ class Facts:
     rows: int
     footprint: Footprint
     # An upper bound on one device's memory for the whole batch. If it fits, no profile is needed.
-    generous_bytes: float = float("inf")
+    high_memory_estimate: float = float("inf")
     traits: StepTraits = StepTraits()
     half_precision: bool = False
     # The name of a BatchNormalization layer that takes its statistics from the batch.

@@ -10,7 +10,7 @@ from tfdist.hardware.description import Hardware
 from tfdist.planning.decide import first_topology, footprint_for
 from tfdist.planning.duration import start_seconds, step_seconds, step_work
 from tfdist.planning.facts import Facts, Request
-from tfdist.planning.memory import Layout
+from tfdist.planning.memory import MemoryModel
 from tfdist.planning.plan import POOLED, Forecast, Plan, Range
 from tfdist.planning.remedies import what_would_fit
 from tfdist.planning.sizing import largest_batch
@@ -31,9 +31,9 @@ class RunSize:
         return self.epochs * -(-self.rows // self.batch_size)
 
 
-def layout_of(plan: Plan, facts: Facts) -> Layout:
+def memory_model_of(plan: Plan, facts: Facts) -> MemoryModel:
     """Return the model's layout under a plan that was made for `strategy="auto"`."""
-    return Layout(footprint_for(facts, Request()), plan.topology)
+    return MemoryModel(footprint_for(facts, Request()), plan.topology)
 
 
 def forecast_memory(
@@ -45,8 +45,8 @@ def forecast_memory(
     compiled_peak: int | None = None,
 ) -> Forecast:
     """Forecast the plan's memory. If it does not fit, a note may suggest one of `others`."""
-    room, layout = hardware.device_memory, layout_of(plan, facts)
-    memory, notes = layout.memory(run.batch_size, plan.micro_batch_size), []
+    room, memory_model = hardware.device_memory, memory_model_of(plan, facts)
+    memory, notes = memory_model.memory(run.batch_size, plan.micro_batch_size), []
     estimate = memory.total
     if compiled_peak is not None:
         rest = compiled_peak - memory.weights - memory.optimizer
@@ -56,7 +56,9 @@ def forecast_memory(
         notes.append("It does not fit. Lower the batch size, or take more devices.")
     elif fits is False:
         topology = first_topology(hardware, facts, Request())
-        remedies = what_would_fit(layout.footprint, topology, hardware, facts.rows, POOLED, others)
+        remedies = what_would_fit(
+            memory_model.footprint, topology, hardware, facts.rows, POOLED, others
+        )
         notes.append(f"It does not fit. {remedies}")
     return Forecast(
         batch_size=run.batch_size,
@@ -65,7 +67,9 @@ def forecast_memory(
         compiled=compiled_peak is not None,
         device_memory=room,
         fits=fits,
-        largest_batch=largest_batch(layout, room) if room and facts.footprint.profile else None,
+        largest_batch=largest_batch(memory_model, room)
+        if room and facts.footprint.profile
+        else None,
         notes=tuple(notes),
     )
 
@@ -74,8 +78,8 @@ def with_estimate(
     forecast: Forecast, facts: Facts, plan: Plan, run: RunSize, device: Device
 ) -> Forecast:
     """Return the forecast with times estimated from the device's peak specifications."""
-    layout, dtype = layout_of(plan, facts), facts.footprint.compute_dtype
-    work = step_work(layout, run.batch_size, plan.micro_batch_size)
+    memory_model, dtype = memory_model_of(plan, facts), facts.footprint.compute_dtype
+    work = step_work(memory_model, run.batch_size, plan.micro_batch_size)
     step, notes = step_seconds(work, device, dtype), []
     if plan.replicas > 1 and device.link_gb_per_s is None:
         notes.append("The devices are taken to exchange data at the speed of their memory.")
@@ -84,7 +88,7 @@ def with_estimate(
         if gain >= _WORTH_A_HINT:
             notes.append(f'The policy "mixed_{quicker}" would be about {gain:.1f} times as fast.')
             break
-    return with_time(with_notes(forecast, *notes), run, start_seconds(layout), step)
+    return with_time(with_notes(forecast, *notes), run, start_seconds(memory_model), step)
 
 
 def with_time(forecast: Forecast, run: RunSize, start: Range, step: Range) -> Forecast:

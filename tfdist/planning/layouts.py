@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tfdist.planning.dataflow import Use
+from tfdist.planning.dataflow import WeightSegment
 
 # To balance the work, a stage may hold this multiple of the least possible peak memory.
 _MEMORY_SLACK = 1.05
@@ -53,7 +53,7 @@ def tiled_bytes(shape: Sequence[int], itemsize: int) -> int:
     return math.prod(leading) * tiled * itemsize
 
 
-def stages(weights: Sequence[Array], uses: Sequence[Use], count: int) -> list[int]:
+def stages(weights: Sequence[Array], uses: Sequence[WeightSegment], count: int) -> list[int]:
     """Return each weight's pipeline stage, in the order of first use or else in the model's.
 
     A bias stays with its kernel.

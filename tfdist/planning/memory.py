@@ -40,7 +40,7 @@ class Footprint:
 
 
 @dataclass
-class _Share:
+class _DeviceBytes:
     """One device's part of the state, and of the activations of the rows that it sees."""
 
     weights: int = 0
@@ -56,12 +56,12 @@ class _Share:
 
 
 @dataclass
-class Layout:
+class MemoryModel:
     """A model laid out over a topology, which can quickly give its memory for any batch size."""
 
     footprint: Footprint
     topology: Topology
-    _shares: list[_Share] = field(init=False)
+    _shares: list[_DeviceBytes] = field(init=False)
 
     def __post_init__(self) -> None:
         self._shares = _lay_out(self.footprint, self.topology)
@@ -98,7 +98,7 @@ class Layout:
         under_way = self.topology.replicas if self.topology.strategy == "pipeline" else 1
         rows = proven * min(under_way * rows_at_once, own) + (1 - proven) * batch_size
 
-        def memory(share: _Share) -> Memory:
+        def memory(share: _DeviceBytes) -> Memory:
             activations = share.fixed + (share.per_row + share.received) * rows
             return Memory(
                 weights=share.weights,
@@ -133,9 +133,9 @@ def usual_micro_batch(topology: Topology, rows: int) -> int | None:
     return -(-rows // (_MICRO_BATCHES_A_STAGE * topology.replicas))
 
 
-def _lay_out(footprint: Footprint, topology: Topology) -> list[_Share]:
+def _lay_out(footprint: Footprint, topology: Topology) -> list[_DeviceBytes]:
     weights, count, profile = footprint.weights, topology.replicas, footprint.profile
-    whole = _Share(
+    whole = _DeviceBytes(
         weights=sum(weight.bytes for weight in weights),
         gradients=sum(weight.bytes for weight in weights if weight.trains),
         optimizer=sum(variable.bytes for variable in footprint.optimizer),
@@ -156,7 +156,7 @@ def _lay_out(footprint: Footprint, topology: Topology) -> list[_Share]:
     return [whole]
 
 
-def _slices(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
+def _slices(footprint: Footprint, count: int, whole: _DeviceBytes) -> list[_DeviceBytes]:
     def part(array: Array) -> int:
         held, values = math.prod(shard_shape(array.shape, count)), math.prod(array.shape)
         return array.bytes * held // max(values, 1)
@@ -164,7 +164,7 @@ def _slices(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
     weights = footprint.weights
     # A weight is whole while it is used, and so is its gradient until that is summed.
     gathered = max(((w.bytes - part(w)) * (1 + w.trains) for w in weights), default=0)
-    share = _Share(
+    share = _DeviceBytes(
         weights=sum(map(part, weights)),
         gradients=sum(part(weight) for weight in weights if weight.trains),
         optimizer=sum(map(part, footprint.optimizer)),
@@ -175,7 +175,7 @@ def _slices(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
     return [share]
 
 
-def _stages(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
+def _stages(footprint: Footprint, count: int, whole: _DeviceBytes) -> list[_DeviceBytes]:
     weights, profile = footprint.weights, footprint.profile
     uses = profile.uses if profile else ()
     homes = _cut_into_stages(weights, uses, count)
@@ -193,12 +193,12 @@ def _stages(footprint: Footprint, count: int, whole: _Share) -> list[_Share]:
     return list(shares.values())
 
 
-def _at_home(footprint: Footprint, devices: Sequence[int]) -> dict[int, _Share]:
+def _at_home(footprint: Footprint, devices: Sequence[int]) -> dict[int, _DeviceBytes]:
     """Return the variables' bytes on each device, given the device of each weight.
 
     An optimizer variable goes with its weight, or on the first device if it has none.
     """
-    shares = {device: _Share() for device in sorted({0, *devices})}
+    shares = {device: _DeviceBytes() for device in sorted({0, *devices})}
     for weight, device in zip(footprint.weights, devices, strict=True):
         shares[device].weights += weight.bytes
         shares[device].gradients += weight.bytes * weight.trains

@@ -11,11 +11,11 @@ from tfdist.hardware.description import Hardware
 from tfdist.planning.decide import first_topology, footprint_for, splits_allowed
 from tfdist.planning.facts import Facts, Request
 from tfdist.planning.gain import MOST_OF_THE_WORK
-from tfdist.planning.memory import Layout
+from tfdist.planning.memory import MemoryModel
 from tfdist.planning.plan import Plan
 from tfdist.planning.reasons import Listing, Why
 from tfdist.planning.remedies import micro_batch_too_large, too_large
-from tfdist.planning.sizing import size
+from tfdist.planning.sizing import fit_to_memory
 from tfdist.planning.strategy import choose_strategy
 
 
@@ -62,8 +62,8 @@ def plan_warnings(
                 f"because {reason.details[0]}. The result is that of stock Keras; if memory is "
                 "short, lower batch_size."
             )
-    if (room := hardware.device_memory) is not None and facts.generous_bytes > room:
-        memory = Layout(footprint_for(facts, request), plan.topology).memory
+    if (room := hardware.device_memory) is not None and facts.high_memory_estimate > room:
+        memory = MemoryModel(footprint_for(facts, request), plan.topology).memory
         if not request.micro_batch_size and memory(facts.rows, plan.micro_batch_size).total > room:
             (finding,) = refusal_for_size(hardware, facts, request, ()).args
             cause = f"{finding.message} That is an estimate, so the step is tried all the same."
@@ -118,7 +118,9 @@ def _micro_batch_warnings(
             f"{facts.mode} step's work needs all of a batch at once: {Listing(plan.unproven)}. "
             "If memory is short, lower batch_size."
         )
-    if asked and room is not None and facts.generous_bytes > room:
-        sizing = size(footprint_for(facts, request), plan.topology, hardware, facts.rows, ())
-        if (needed := sizing.layout.memory(facts.rows, asked).total) > room:
+    if asked and room is not None and facts.high_memory_estimate > room:
+        sizing = fit_to_memory(
+            footprint_for(facts, request), plan.topology, hardware, facts.rows, ()
+        )
+        if (needed := sizing.memory_model.memory(facts.rows, asked).total) > room:
             yield micro_batch_too_large(asked, needed, sizing, room)

@@ -9,11 +9,11 @@ from tfdist.errors import Finding
 from tfdist.hardware.catalogue import Machine
 from tfdist.hardware.description import Hardware, kind_of
 from tfdist.hardware.memory import OVERRIDE, show_bytes
-from tfdist.planning.dataflow import Growth
+from tfdist.planning.dataflow import QuadraticInRows
 from tfdist.planning.layouts import Array
 from tfdist.planning.memory import Footprint
 from tfdist.planning.plan import Topology
-from tfdist.planning.sizing import Sizing, size
+from tfdist.planning.sizing import Sizing, fit_to_memory
 from tfdist.planning.strategy import choose_strategy
 
 _COUNTS = [2**power for power in range(1, 11)]
@@ -36,8 +36,8 @@ def too_large(
     splits: Collection[str],
     machines: Iterable[Machine],
 ) -> Finding:
-    """Return the error finding, with remedies, for a model that `size` could not fit."""
-    nearest = size(footprint, topology, hardware, batch_size, splits)
+    """Return the error finding, with remedies, for a model that `fit_to_memory` could not fit."""
+    nearest = fit_to_memory(footprint, topology, hardware, batch_size, splits)
     cause = (
         f"The model does not fit: at best, {_way(nearest)}, a device needs "
         f"{show_bytes(nearest.memory.total)} ({nearest.memory}) and may use "
@@ -61,7 +61,8 @@ def what_would_fit(
         return [
             name
             for name, changed, rows in tried
-            if _may_fit(changed, hardware) and size(changed, topology, hardware, rows, splits).fits
+            if _may_fit(changed, hardware)
+            and fit_to_memory(changed, topology, hardware, rows, splits).fits
         ]
 
     changes = fitting(_changes(footprint, batch_size)) or fitting(_both(footprint, batch_size))
@@ -72,8 +73,8 @@ def what_would_fit(
         remedies.append(f"the machine {' or '.join(named[:3])}")
     if remedies:
         return f"Each of these would fit: {'; '.join(remedies)}."
-    layout = size(footprint, topology, hardware, batch_size, splits).layout
-    row = layout.memory(1).activations
+    memory_model = fit_to_memory(footprint, topology, hardware, batch_size, splits).memory_model
+    row = memory_model.memory(1).activations
     if row > (hardware.device_memory or 0):
         return f"Activations take {show_bytes(row)} with one row. {_FEWER}"
     return "Use a smaller model, or devices with more memory."
@@ -117,7 +118,7 @@ def _in_half_precision(footprint: Footprint) -> Footprint:
     if profile and footprint.compute_dtype == "float32":
         profile = replace(
             profile,
-            activations=Growth(*(part / 2 for part in profile.activations)),
+            activations=QuadraticInRows(*(part / 2 for part in profile.activations)),
             cpu_scratch=profile.cpu_scratch / 2,
             unfused_scratch=profile.unfused_scratch / 2,
             gpu_surplus=profile.gpu_surplus / 2,
@@ -134,7 +135,7 @@ def _other_strategy(
     splits: Collection[str],
 ) -> Iterator[str]:
     if not splits and len(hardware.accelerators) > 1 and hardware.processes == 1:
-        other = size(footprint, choose_strategy(hardware, "auto"), hardware, batch_size)
+        other = fit_to_memory(footprint, choose_strategy(hardware, "auto"), hardware, batch_size)
         if other.fits:
             yield f'strategy="{other.topology.strategy}"'
 
@@ -158,7 +159,10 @@ def _more_devices(
 
 def _fits(footprint: Footprint, hardware: Hardware, batch_size: int) -> bool:
     topology = choose_strategy(hardware, "auto")
-    return _may_fit(footprint, hardware) and size(footprint, topology, hardware, batch_size).fits
+    return (
+        _may_fit(footprint, hardware)
+        and fit_to_memory(footprint, topology, hardware, batch_size).fits
+    )
 
 
 def _may_fit(footprint: Footprint, hardware: Hardware) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from tfdist.hardware.description import Hardware
-from tfdist.planning.memory import Footprint, Layout
+from tfdist.planning.memory import Footprint, MemoryModel
 from tfdist.planning.plan import POOLED, Memory, Topology
 from tfdist.planning.reasons import Why
-from tfdist.planning.strategy import instead, strategy_obstacle
+from tfdist.planning.strategy import strategy_obstacle, with_strategy
 
 _MOST_ROWS = 2**24
 
@@ -18,7 +18,7 @@ _MOST_ROWS = 2**24
 class Sizing(NamedTuple):
     """A way to run a step. If nothing fits, this is the way that comes nearest."""
 
-    layout: Layout
+    memory_model: MemoryModel
     # None if the step fits without smaller micro-batches than the strategy's default.
     micro_batch_size: int | None
     memory: Memory
@@ -26,10 +26,10 @@ class Sizing(NamedTuple):
 
     @property
     def topology(self) -> Topology:
-        return self.layout.topology
+        return self.memory_model.topology
 
 
-def size(
+def fit_to_memory(
     footprint: Footprint,
     topology: Topology,
     hardware: Hardware,
@@ -42,17 +42,19 @@ def size(
     """
     misses = []
     for candidate in _candidates(topology, hardware, splits):
-        sizing = _in_micro_batches(Layout(footprint, candidate), batch_size, hardware.device_memory)
+        sizing = _in_micro_batches(
+            MemoryModel(footprint, candidate), batch_size, hardware.device_memory
+        )
         if sizing.fits:
             return sizing
         misses.append(sizing)
     return min(misses, key=lambda miss: miss.memory.total)
 
 
-def largest_batch(layout: Layout, room: int) -> int:
+def largest_batch(memory_model: MemoryModel, room: int) -> int:
     """Return the largest global batch that fits with the strategy's default micro-batches."""
     sizes = range(1, _MOST_ROWS + 1)
-    return bisect.bisect_right(sizes, room, key=lambda rows: layout.memory(rows).total)
+    return bisect.bisect_right(sizes, room, key=lambda rows: memory_model.memory(rows).total)
 
 
 def _candidates(
@@ -61,22 +63,22 @@ def _candidates(
     yield topology
     if topology.replicas > 1 and topology.strategy not in POOLED:
         for strategy in (each for each in splits if not strategy_obstacle(hardware, each)):
-            yield instead(topology, hardware, strategy, Why.TOO_LARGE_FOR_ONE())
+            yield with_strategy(topology, hardware, strategy, Why.TOO_LARGE_FOR_ONE())
 
 
-def _in_micro_batches(layout: Layout, batch_size: int, room: int | None) -> Sizing:
-    whole = layout.memory(batch_size)
+def _in_micro_batches(memory_model: MemoryModel, batch_size: int, room: int | None) -> Sizing:
+    whole = memory_model.memory(batch_size)
     if room is None or whole.total <= room:
-        return Sizing(layout, None, whole, True)
-    rows = layout.rows_at_once(batch_size)
+        return Sizing(memory_model, None, whole, True)
+    rows = memory_model.rows_at_once(batch_size)
     rows_at_once = bisect.bisect_right(
-        range(1, rows), room, key=lambda n: layout.memory(batch_size, n).total
+        range(1, rows), room, key=lambda n: memory_model.memory(batch_size, n).total
     )
     if not rows_at_once:
-        least = layout.memory(batch_size, 1)
+        least = memory_model.memory(batch_size, 1)
         if whole.total <= least.total:
-            return Sizing(layout, None, whole, False)
-        return Sizing(layout, 1, least, False)
-    own = layout.own_rows(batch_size)
+            return Sizing(memory_model, None, whole, False)
+        return Sizing(memory_model, 1, least, False)
+    own = memory_model.own_rows(batch_size)
     rows_at_once = -(-own // -(-own // rows_at_once))  # as many micro-batches, of even size
-    return Sizing(layout, rows_at_once, layout.memory(batch_size, rows_at_once), True)
+    return Sizing(memory_model, rows_at_once, memory_model.memory(batch_size, rows_at_once), True)

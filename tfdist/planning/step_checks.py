@@ -21,7 +21,7 @@ NO_COMPRESSION = (
 
 
 @dataclass
-class Demands:
+class DeviceRequirements:
     """What a step needs from its device. Each field names the source: 'layer "lookup"', or 'x'."""
 
     text: str | None = None
@@ -37,7 +37,9 @@ class Demands:
     on_host: list[str] = field(default_factory=list)
 
 
-def check_step(demands: Demands, topology: Topology, hardware: Hardware) -> list[Finding]:
+def check_step(
+    demands: DeviceRequirements, topology: Topology, hardware: Hardware
+) -> list[Finding]:
     on_tpu, on_jax = kind_of(topology.devices[0]) == "TPU", topology.backend == "jax"
     if on_jax:
         findings = list(_non_numeric(demands, "JAX", OR_TENSORFLOW))
@@ -81,7 +83,7 @@ def forced_xla(culprit: str, hardware: Hardware) -> Finding:
     return Finding("layer-needs-xla", "error", cause, fix)
 
 
-def _non_numeric(demands: Demands, device: str, elsewhere: str) -> Iterator[Finding]:
+def _non_numeric(demands: DeviceRequirements, device: str, elsewhere: str) -> Iterator[Finding]:
     if demands.text:
         cause = f"{device} cannot hold text, which {demands.text} uses."
         fix = "Apply the lookup or vectorization to the data first, and give the model the ids."
@@ -94,7 +96,7 @@ def _non_numeric(demands: Demands, device: str, elsewhere: str) -> Iterator[Find
         yield Finding("ragged-tensor", "error", cause, f"{fix} {elsewhere}")
 
 
-def _uncompilable(demands: Demands, elsewhere: str) -> Iterator[Finding]:
+def _uncompilable(demands: DeviceRequirements, elsewhere: str) -> Iterator[Finding]:
     if demands.eager:
         cause = f"A TPU runs only compiled steps, but {demands.eager}."
         fix = "Compile with `run_eagerly=False`, and call `tf.config.run_functions_eagerly(False)`."
@@ -112,7 +114,7 @@ def _uncompilable(demands: Demands, elsewhere: str) -> Iterator[Finding]:
         yield Finding("tpu-dynamic-shape", "error", cause, f"{fix} {elsewhere}")
 
 
-def _slow_on_tpu(demands: Demands) -> Iterator[Finding]:
+def _slow_on_tpu(demands: DeviceRequirements) -> Iterator[Finding]:
     if demands.varying_batches:
         yield varying_shapes(f"{demands.varying_batches} may change its shape from batch to batch")
     if demands.float16:

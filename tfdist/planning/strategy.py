@@ -65,7 +65,9 @@ def one_device_each(hardware: Hardware) -> list[Topology]:
     return [replace(alone, devices=(device,), replicas=1) for device in hardware.accelerators]
 
 
-def instead(topology: Topology, hardware: Hardware, strategy: str, reason: Reason) -> Topology:
+def with_strategy(
+    topology: Topology, hardware: Hardware, strategy: str, reason: Reason
+) -> Topology:
     """Return the topology of another strategy, with `reason` added to the earlier reasons."""
     return _topology(hardware, strategy, (*topology.strategy_reasons, reason))
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
-from tfdist.survival._observed import known_by, still_followed
+from tfdist.survival._observed import censoring_survival, ipcw_weights
 from tfdist.survival._outcomes import Outcomes, needing_extra, require_choice
-from tfdist.survival._steps import Steps, Survival, increasing
+from tfdist.survival._steps import StepCurves, Survival, increasing
 
 Convention = Literal["pycox", "scikit-survival"]
 
@@ -46,10 +46,10 @@ def brier_score(
     """
     require_choice("convention", convention, Convention)
     outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
-    curves, as_pycox = Steps(survival, times, len(outcomes)), convention == "pycox"
+    curves, as_pycox = StepCurves(survival, times, len(outcomes)), convention == "pycox"
     points = curves.times if at is None else increasing(at, "at")
-    followed = still_followed(outcomes, events_leave_first=not as_pycox)
-    weigh = known_by(outcomes, followed, before=as_pycox or bool(outcomes.entry.any()))
+    followed = censoring_survival(outcomes, events_leave_first=not as_pycox)
+    weigh = ipcw_weights(outcomes, followed, before=as_pycox or bool(outcomes.entry.any()))
     other_cause = (outcomes.events > 0) & (outcomes.events != cause) & (cause is not None)
     scores = []
     for point, column in zip(points, curves.column_at(points), strict=True):

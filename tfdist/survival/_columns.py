@@ -26,7 +26,7 @@ def roles_from(duration: str | None, event: str, **given: Any) -> Roles:
     return Roles("duration" if duration is None else duration, event, **given)
 
 
-def read_aloud(frame: pd.DataFrame, roles: Roles, verbose: Any) -> Cohort:
+def read_and_report(frame: pd.DataFrame, roles: Roles, verbose: Any) -> Cohort:
     """Read the cohort from a frame and, if `verbose`, print how it was interpreted."""
     cohort = read_cohort(from_frame(frame), roles)
     if verbose and tfdist.is_chief():
@@ -39,13 +39,13 @@ def read_in_groups(
 ) -> tuple[Cohort, np.ndarray]:
     """Read the subjects, and number each row's group. With no `group`, each subject is one."""
     if group is None or roles.id == group:
-        cohort = read_aloud(frame, roles, verbose)
+        cohort = read_and_report(frame, roles, verbose)
         return cohort, cohort.subjects
     table = from_frame(frame)
     groups = pd.factorize(read_ids(table, table.find(group, "Check group.")))[0]
     if roles.id is None and groups.max() + 1 >= _FEWEST_SUBJECTS:
-        return read_aloud(frame, replace(roles, id=group), verbose), groups
-    cohort = read_aloud(frame, replace(roles, drop=[*roles.drop, group]), verbose)
+        return read_and_report(frame, replace(roles, id=group), verbose), groups
+    cohort = read_and_report(frame, replace(roles, drop=[*roles.drop, group]), verbose)
     if pd.Series(groups).groupby(cohort.subjects).nunique().max() > 1:
         raise InputError(
             f'A subject of "{roles.id}" has rows in two groups of "{group}", so no fold can hold '

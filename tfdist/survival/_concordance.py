@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
-from tfdist.survival._observed import still_followed
+from tfdist.survival._observed import censoring_survival
 from tfdist.survival._outcomes import (
     Outcomes,
     one_number_a_row,
     require_choice,
 )
-from tfdist.survival._steps import Steps, Survival
+from tfdist.survival._steps import StepCurves, Survival
 
 Convention = Literal["adj_antolini", "antolini"]
 
@@ -53,7 +53,7 @@ def concordance_td(
     """
     require_choice("convention", convention, Convention)
     outcomes = Outcomes.checked(durations, events, entry, weights).scorable()
-    curves = Steps(survival, times, len(outcomes))
+    curves = StepCurves(survival, times, len(outcomes))
     if len(outcomes) < 2:
         raise InputError("A concordance compares pairs of rows, so it needs at least two.")
     order, duration, event, weight = _in_order_of_time(outcomes)
@@ -81,7 +81,7 @@ def concordance_td(
         alike, two_events = both_events[1:] - weight**2 @ had_event  # less each row with itself
         above += tied[0] + (equal + tied[1] + alike + two_events) / 2
         pairs += tied[2] + two_events
-    return _share(above, pairs, weight, _NO_PAIR)
+    return _concordant_fraction(above, pairs, weight, _NO_PAIR)
 
 
 def harrell_concordance(
@@ -112,7 +112,7 @@ def harrell_concordance(
     own, competing = _own_and_competing(event, cause)
     time_rank = 2 * _ranks(np.where(competing, duration.max(), duration)) + ~own
     counts = _count_unequal_times(time_rank, _ranks(safety[order]), own * weight, weight)
-    return _share(counts[0] + counts[1] / 2, counts[2], weight, _NO_PAIR)
+    return _concordant_fraction(counts[0] + counts[1] / 2, counts[2], weight, _NO_PAIR)
 
 
 def uno_concordance(
@@ -143,7 +143,7 @@ def uno_concordance(
     safety = -one_number_a_row("risk", risk, len(outcomes))
     order, duration, event, of_row = _in_order_of_time(outcomes)
     value_rank, (own, competing) = _ranks(safety[order]), _own_and_competing(event, cause)
-    followed = still_followed(outcomes, events_leave_first=True)(duration)
+    followed = censoring_survival(outcomes, events_leave_first=True)(duration)
     counted = (duration < (np.inf if tau is None else tau)) & (followed > 0)
     weight, time_rank = 1 / np.where(counted, followed, np.inf), _ranks(duration)
     # Against the rows that outlast an event. A censored row outlasts the events of its own time.
@@ -156,7 +156,7 @@ def uno_concordance(
         counts += _count_unequal_times(backwards, value_rank, own * weight, competing * weight)
     above, equal, pairs = counts
     no_pair = _NO_PAIR if tau is None else f"{_NO_PAIR} Raise tau, which is {tau:g}."
-    return _share(above + equal / 2, pairs, of_row, no_pair)
+    return _concordant_fraction(above + equal / 2, pairs, of_row, no_pair)
 
 
 def _in_order_of_time(outcomes: Outcomes) -> tuple[np.ndarray, ...]:
@@ -176,7 +176,9 @@ def _in_order_of_time(outcomes: Outcomes) -> tuple[np.ndarray, ...]:
     return tuple(column[order] for column in columns)
 
 
-def _share(concordant: float, pairs: float, weights: np.ndarray, no_pair: str) -> float:
+def _concordant_fraction(
+    concordant: float, pairs: float, weights: np.ndarray, no_pair: str
+) -> float:
     if pairs < 1e-6 * np.abs(weights).min() ** 2:  # only rounding error from cancelled pairs
         raise InputError(no_pair)
     return float(concordant / pairs)

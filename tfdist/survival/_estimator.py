@@ -19,7 +19,7 @@ from tfdist.deephit_settings import Settings
 from tfdist.errors import InputError, did_you_mean, warn
 from tfdist.survival import _explanation, _horizon_scores, _plots, _scikit, _scores
 from tfdist.survival._calibration import Calibration
-from tfdist.survival._columns import read_aloud, read_in_groups, roles_from
+from tfdist.survival._columns import read_and_report, read_in_groups, roles_from
 from tfdist.survival._curves import Curves, as_time, as_times
 from tfdist.survival._fitted import Fitted
 from tfdist.survival._grid import TimeGrid
@@ -142,10 +142,10 @@ class DeepHitEstimator(Settings):
             drop=drop,
             date_order=date_order,
         )
-        cohort, held_out = read_aloud(frame, roles, fit_arguments.get("verbose", "auto")), None
+        cohort, held_out = read_and_report(frame, roles, fit_arguments.get("verbose", "auto")), None
         if validation is not None:
             table = from_frame(validation, "The validation frame")
-            held_out = read_like(table, cohort.roles, cohort.coding, cohort.holds_numbers)
+            held_out = read_like(table, cohort.roles, cohort.coding, cohort.numeric_by_column)
         return self._fit_cohort(cohort, held_out, **fit_arguments)
 
     def cross_validate(
@@ -456,7 +456,7 @@ class DeepHitEstimator(Settings):
         fitted = self._fitted
         usual, na = fitted.roles.usual_decimal, fitted.roles.na
         return read_features(
-            from_frame(_scikit.as_frame(frame)), fitted.holds_numbers, None, usual, na
+            from_frame(_scikit.as_frame(frame)), fitted.numeric_by_column, None, usual, na
         )
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
@@ -481,7 +481,7 @@ class DeepHitEstimator(Settings):
             roles = dataclasses.replace(
                 roles, duration=own[0], event=own[1], start=None, end=None, weights=weights
             )
-        return read_like(from_frame(frame), roles, fitted.coding, fitted.holds_numbers)
+        return read_like(from_frame(frame), roles, fitted.coding, fitted.numeric_by_column)
 
     def _horizon(self, cohort: Cohort, time: float, cause: Cause | None) -> Horizon:
         number, at = self._fitted.cause_number(cause), as_time(self._times(time))

@@ -15,7 +15,7 @@ from tfdist.survival._fitted import Fitted
 from tfdist.survival._outcomes import Outcomes
 from tfdist.tables import encoding
 from tfdist.tables.cohort import Cohort
-from tfdist.tables.table import fold
+from tfdist.tables.table import normalize_name
 
 _GRID_POINTS = 20
 
@@ -65,7 +65,11 @@ def partial_dependence(
     The values are its categories, or up to 20 from its 5th to its 95th percentile in `rows`.
     """
     names = [feature.name for feature in fitted.features]
-    matches = [name for name in names if name == column or fold(name) == fold(str(column))]
+    matches = [
+        name
+        for name in names
+        if name == column or normalize_name(name) == normalize_name(str(column))
+    ]
     if not matches:
         raise InputError(f'The model has no feature "{column}".{did_you_mean(column, names)}')
     number = names.index(column if column in names else matches[0])

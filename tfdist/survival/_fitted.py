@@ -41,8 +41,8 @@ class Fitted:
         return self.grid.curves(tfdist.predict(self.model, x, _BATCH_SIZE, 0, strategy=strategy))
 
     @property
-    def holds_numbers(self) -> dict[str, bool]:
-        return encoding.holds_numbers(self.features)
+    def numeric_by_column(self) -> dict[str, bool]:
+        return encoding.numeric_by_column(self.features)
 
     def cause_number(self, cause: object) -> int:
         """Return the number of a cause, counted from 1. With one cause, None means that one."""

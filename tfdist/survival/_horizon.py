@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfdist.errors import InputError
-from tfdist.survival._observed import known_by, observed_incidence, still_followed
+from tfdist.survival._observed import censoring_survival, ipcw_weights, observed_incidence
 from tfdist.survival._outcomes import Outcomes, needing_extra, probabilities
 
 # A regression on fewer cases, or fewer controls, says nothing.
@@ -94,8 +94,8 @@ class Horizon:
         self.time, self._outcomes, self._cause = float(time), outcomes, cause
         ended = (duration <= time) & (event > 0)
         self._case = ended if cause is None else ended & (event == cause)
-        followed = still_followed(outcomes, events_leave_first=True)
-        self._weight = known_by(outcomes, followed, before=True)(time)
+        followed = censoring_survival(outcomes, events_leave_first=True)
+        self._weight = ipcw_weights(outcomes, followed, before=True)(time)
         # Late entrants are a sample of survivors, so they represent everyone only when weighted.
         self._population = self._weight if outcomes.entry.any() else outcomes.weights
         if not self._weight.any():

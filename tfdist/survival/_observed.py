@@ -66,7 +66,7 @@ def breslow(
     return np.interp(np.asarray(times), moments, total)
 
 
-def still_followed(outcomes: Outcomes, events_leave_first: bool) -> StepFunction:
+def censoring_survival(outcomes: Outcomes, events_leave_first: bool) -> StepFunction:
     """Return a function of time: the chance of being observed just after it, were there no events.
 
     `events_leave_first` orders an event and a censoring at the same time, on which libraries
@@ -90,7 +90,7 @@ def still_followed(outcomes: Outcomes, events_leave_first: bool) -> StepFunction
     return followed
 
 
-def known_by(outcomes: Outcomes, followed: StepFunction, before: bool) -> StepFunction:
+def ipcw_weights(outcomes: Outcomes, followed: StepFunction, before: bool) -> StepFunction:
     """Return a function from a time to each row's inverse probability of censoring weight.
 
     A row whose state is unknown at that time gets 0. An event is weighted by the chance of being

@@ -14,7 +14,7 @@ from tfdist.survival._brier import integrated_brier_score, integration_times
 from tfdist.survival._calibration import Calibration, calibration, calibration_interval
 from tfdist.survival._concordance import concordance_td, harrell_concordance, uno_concordance
 from tfdist.survival._curves import Curves, as_time
-from tfdist.survival._observed import still_followed
+from tfdist.survival._observed import censoring_survival
 from tfdist.survival._outcomes import Outcomes
 
 # Beyond this quantile of the durations, so few rows remain that Uno's weights swamp the score.
@@ -77,7 +77,7 @@ def all_scores(
 ) -> dict[Key, float]:
     """Return every score by (name, cause). It is NaN where these rows cannot give it."""
     try:
-        still_followed(outcomes, events_leave_first=True)
+        censoring_survival(outcomes, events_leave_first=True)
     except InputError as error:
         warn(f"The scores that weigh for censoring are NaN. {error}")
     errors = [calibration_of(outcomes, curves, n + 1).error for n in range(curves.num_causes)]

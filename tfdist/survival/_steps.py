@@ -13,7 +13,7 @@ from tfdist.errors import InputError
 Survival = ArrayLike | Callable[[float], ArrayLike]
 
 
-class Steps:
+class StepCurves:
     """Survival curves as step functions, read one column of times at a time.
 
     A value holds until the next time, and the first value also stands for any earlier time.

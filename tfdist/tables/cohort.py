@@ -92,7 +92,7 @@ class Cohort:
         return f"{len(self):,} rows{of}; {self.coding.describe(self.events)}"
 
     @property
-    def holds_numbers(self) -> dict[str, bool]:
+    def numeric_by_column(self) -> dict[str, bool]:
         return {name: kind != "category" for name, kind in self.features.dtypes.items()}
 
     def __len__(self) -> int:

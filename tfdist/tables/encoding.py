@@ -72,13 +72,13 @@ class Numeric:
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         filled = cells.fillna(self.median).to_numpy()
-        self._warn_of_strangers(cells)
+        self._warn_out_of_range(cells)
         scaled = self.weight * self._standardised(filled)
         if self.knots:
             scaled += np.interp(filled, self.knots, self.offsets)
         return np.column_stack([scaled, cells.isna()][: self.width])
 
-    def _warn_of_strangers(self, cells: pd.Series) -> None:
+    def _warn_out_of_range(self, cells: pd.Series) -> None:
         empty = cells[cells.isna()]
         if len(empty) and (not self.mark_missing or len(empty) == len(cells) >= _MANY_ROWS):
             warn(
@@ -204,7 +204,7 @@ def places(features: list[Feature]) -> list[slice]:
     return [slice(end - feature.width, end) for feature, end in zip(features, ends, strict=True)]
 
 
-def holds_numbers(features: list[Feature]) -> dict[str, bool]:
+def numeric_by_column(features: list[Feature]) -> dict[str, bool]:
     return {feature.name: isinstance(feature, Numeric) for feature in features}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfdist.errors import InputError
 from tfdist.tables.numbers import holds_numbers, read_numbers
-from tfdist.tables.table import Table, fold, label
+from tfdist.tables.table import Table, label, normalize_name
 
 MAX_CAUSES = 20
 
@@ -107,7 +107,7 @@ def learn_coding(
                 f"{table.option('causes')} and {table.option('censored')} name "
                 f'"{spellings.get(twice[0], twice[0])}" twice. Give it one meaning.'
             )
-    for_survivors = _NAMED_FOR_SURVIVORS.search(fold(column)) and keys[-1].isdecimal()
+    for_survivors = _NAMED_FOR_SURVIVORS.search(normalize_name(column)) and keys[-1].isdecimal()
     if for_survivors and not ends and not listed:
         option = "--censored " if table.from_file else "censored="
         raise InputError(
@@ -196,7 +196,7 @@ def _how(table: Table, lead: str) -> str:
 
 def _key(value: object) -> str:
     """Normalize an event value, so that "1.0", "Yes" and True all become "1"."""
-    text = fold(label(value))
+    text = normalize_name(label(value))
     if whole := re.fullmatch(r"\+?([0-9]{1,9})([.,]0*(e\+0+)?)?", text):
         return str(int(whole[1]))
     return _AS_NUMBER.get(text, re.sub(r"(?<=\w)-(?=\w)|(?<=\w)\.$", " ", text).strip())

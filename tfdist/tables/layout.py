@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tfdist.errors import InputError, warn
-from tfdist.tables.table import Table, as_text, clean, fold, require_distinct
+from tfdist.tables.table import Table, as_text, clean, normalize_name, require_distinct
 
 MAX_COLUMNS = 5_000
 HEADER_WITHIN_ROWS = 50
@@ -20,8 +20,8 @@ def header_score(row: Iterable[str], expected: Sequence[str]) -> tuple[int, int]
 
     More of the expected names score higher. Among rows that lack some, so do more cells.
     """
-    names = [fold(cell) for cell in row if cell.strip()]
-    wanted = {fold(name) for name in expected}
+    names = [normalize_name(cell) for cell in row if cell.strip()]
+    wanted = {normalize_name(name) for name in expected}
     found = len(wanted.intersection(names))
     return found, len(names) if found < len(wanted) else 0
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tfdist.errors import warn
-from tfdist.tables.table import Table, fold, label
+from tfdist.tables.table import Table, label, normalize_name
 
 MIN_ROWS, MAX_ROWS = 30, 20_000
 _NAMED_AS_ID = re.compile(
@@ -46,7 +46,7 @@ def _is_identifier(name: str, cells: pd.Series) -> bool:
     counts_up = (
         numbers.max() - numbers.min() < 1.5 * len(numbers) or numbers.is_monotonic_increasing
     )
-    named = _NAMED_AS_ID.search(fold(name)) and numbers.nunique() >= MIN_ROWS
+    named = _NAMED_AS_ID.search(normalize_name(name)) and numbers.nunique() >= MIN_ROWS
     return bool((counts_up and distinct > 0.9) or (named and distinct > 0.2))
 
 

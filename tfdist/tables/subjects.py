@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tfdist.errors import InputError
-from tfdist.tables.table import Table, fold
+from tfdist.tables.table import Table, normalize_name
 
 _NAMED_AS_SUBJECT = re.compile(
     r"(case|p|pat|participant|patient|person|pt|record|study|u|u?subj|subject)? ?id"
@@ -24,7 +24,7 @@ def read_ids(table: Table, column: str) -> np.ndarray:
     """Return each row's identifier, normalized for case and spacing."""
     cells = table.verbatim(column)
     table.refuse(column, cells == "", "Give every row the identifier of its subject.")
-    return np.array([fold(cell) for cell in cells.categories], object)[cells.codes]
+    return np.array([normalize_name(cell) for cell in cells.categories], object)[cells.codes]
 
 
 def refuse_unnamed_subjects(
@@ -32,7 +32,7 @@ def refuse_unnamed_subjects(
 ) -> None:
     """Raise InputError if no `id` was given but subjects clearly have several rows."""
     option = table.option("id")
-    for name in (name for name in columns if _NAMED_AS_SUBJECT.fullmatch(fold(name))):
+    for name in (name for name in columns if _NAMED_AS_SUBJECT.fullmatch(normalize_name(name))):
         cells = table.text(name)
         ids = pd.Series(cells[cells != ""])
         if _MANY <= ids.nunique() < len(ids):

@@ -52,7 +52,11 @@ class Table:
     def spelling(self, name: object) -> str | None:
         if str(name) in self.cells.columns:
             return str(name)
-        matches = [column for column in self.cells.columns if fold(column) == fold(str(name))]
+        matches = [
+            column
+            for column in self.cells.columns
+            if normalize_name(column) == normalize_name(str(name))
+        ]
         return matches[0] if len(matches) == 1 else None
 
     def option(self, name: str) -> str:
@@ -161,14 +165,14 @@ def require_distinct(source: str, names: Iterable[str]) -> None:
         raise InputError(f'{source} has two columns named "{twice}". Rename or remove one.')
 
 
-def fold(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Normalize a name's case, spacing, underscores and Unicode form, for comparison."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def category_key(cell: str) -> str:
     """Normalize a category, so that "Drug", "DRUG", "drug." and full-width forms are equal."""
-    return fold(cell).rstrip(". \u3002") or cell
+    return normalize_name(cell).rstrip(". \u3002") or cell
 
 
 def code_key(cell: str) -> str:

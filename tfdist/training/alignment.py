@@ -14,7 +14,7 @@ from tfdist.errors import JobError
 _BYTES_AT_ONCE = 64 << 20
 
 
-def align(team: Team, variables: Mapping[str, Any]) -> None:
+def broadcast_state(team: Team, variables: Mapping[str, Any]) -> None:
     if team.size == 1:
         return
     sums = {name: _checksum(variable) for name, variable in variables.items()}

@@ -17,12 +17,12 @@ from tfdist.data.arrays import ArraySource
 from tfdist.data.batch import PART_NAMES, Batch
 from tfdist.data.rank_sources import ShardedSource, same_on_all_ranks
 from tfdist.data.shares import part_sizes
-from tfdist.data.source import DEFAULT_BATCH_SIZE, NoRows, Reading, Source
+from tfdist.data.source import DEFAULT_BATCH_SIZE, NoRows, ReadOptions, Source
 from tfdist.data.sources import open_source, open_split
 from tfdist.engines import create_engine
 from tfdist.engines.base import Workload
 from tfdist.engines.workers import current_worker
-from tfdist.errors import InputError, TfdistWarning, act_on, warn
+from tfdist.errors import InputError, TfdistWarning, warn, warn_or_raise
 from tfdist.hardware.description import Hardware
 from tfdist.hardware.detect import detect_hardware
 from tfdist.model.calls import Mode
@@ -35,7 +35,7 @@ from tfdist.planning.machine_checks import check_machine
 from tfdist.planning.plan import Topology
 from tfdist.planning.strategy import spans_ranks
 from tfdist.training import arguments
-from tfdist.training.alignment import align
+from tfdist.training.alignment import broadcast_state
 from tfdist.training.arguments import Arguments
 from tfdist.training.callbacks import flatten_callbacks, writes_output
 from tfdist.training.overrides import refuse_overrides
@@ -67,7 +67,7 @@ def _checked_strategy(function: str, strategy: Any) -> tuple[Any, Hardware]:
     if worker := current_worker():  # `fit_many` has checked the machine
         return worker.topology, detect_hardware(keras.backend.backend())
     hardware = hardware_for(strategy)
-    act_on(check_machine(hardware, strategy) + check_job(hardware, strategy))
+    warn_or_raise(check_machine(hardware, strategy) + check_job(hardware, strategy))
     if function == "fit" and hardware.processes > 1 and not spans_ranks(strategy):
         warn(
             f"Each of the {hardware.processes} processes that {hardware.launcher} started "
@@ -103,14 +103,14 @@ class Call:
         fix = "Pass the same on every rank; batch_size is that of the global batch."
         team.require_same("the arguments", arguments.shared_facts(function, given), fix)
 
-    def open(self, data: Batch, reading: Reading) -> Source:
+    def open(self, data: Batch, reading: ReadOptions) -> Source:
         own = None
         with self._opening():
             own = open_source(data, self._for_this_rank(reading))
         return self._across_ranks(own, reading.prefix)
 
     def open_split(
-        self, data: Batch, fraction: float, training: Reading, validation: Reading
+        self, data: Batch, fraction: float, training: ReadOptions, validation: ReadOptions
     ) -> tuple[Source, Source]:
         kept = held_out = None
         with self._opening():
@@ -122,7 +122,7 @@ class Call:
         self,
         mode: Mode,
         source: Source,
-        reading: Reading,
+        reading: ReadOptions,
         needs_state: bool = False,
         one_epoch: bool = False,
     ) -> Runner:
@@ -135,12 +135,12 @@ class Call:
         steps = arguments.capped("steps", reading.steps, keras.config.max_steps_per_epoch())
         if self._apart:
             assert isinstance(source, ShardedSource)
-            source, team = source.alone(), Team()
+            source, team = source.local_source(), Team()
         elif isinstance(source, ShardedSource):
             source.on_padding = partial(require_harmless_padding, model)
             # The step is checked on one rank's rows.
             if source.has_rows and (
-                error := shape_mismatch(model, source.alone().example, reading.prefix)
+                error := shape_mismatch(model, source.local_source().example, reading.prefix)
             ):
                 raise error
         request = Request(
@@ -173,14 +173,14 @@ class Call:
             fix = "Build, adapt and compile it alike on every rank, not by the rank's own rows."
             self.team.require_same("the model", facts, fix)
         if self._apart:
-            self.at_end.enter_context(self.team.alone())
+            self.at_end.enter_context(self.team.without_stall_timeout())
         return runner
 
     def validation_arguments(self, source: Source) -> dict[str, Any]:
         """Return the data and sizes with which Keras's `fit` would call `evaluate`."""
         given, data = self._given, self._given.validation_data
         if data is None:
-            held_out = source.alone() if isinstance(source, ShardedSource) else source
+            held_out = source.local_source() if isinstance(source, ShardedSource) else source
             assert isinstance(held_out, ArraySource)
             data = tuple(held_out.table)
         return dict(zip(PART_NAMES, Batch.unpack(data), strict=True)) | {
@@ -191,10 +191,10 @@ class Call:
     def state(self, runner: Runner) -> dict[str, Any]:
         return state_of(self.model, self.mode) | dict(runner.step.extra_variables)
 
-    def align(self, runner: Runner) -> None:
+    def broadcast_state(self, runner: Runner) -> None:
         """Copy the chief's state to every rank, overriding what their scripts or callbacks did."""
         if self.team.size > 1:
-            align(self.team, self.state(runner))
+            broadcast_state(self.team, self.state(runner))
 
     @contextmanager
     def _opening(self) -> Iterator[None]:
@@ -207,7 +207,7 @@ class Call:
                 )
             yield
 
-    def _for_this_rank(self, reading: Reading) -> Reading:
+    def _for_this_rank(self, reading: ReadOptions) -> ReadOptions:
         ranks, size = self.team.size, reading.batch_size
         if not self.sharded:
             return reading

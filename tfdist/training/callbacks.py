@@ -9,7 +9,7 @@ import keras
 from keras.callbacks import Callback
 
 from tfdist.cluster.team import Team
-from tfdist.data.feed import Changes
+from tfdist.data.feed import CallbackPoints
 from tfdist.errors import InputError
 from tfdist.model.calls import Mode
 from tfdist.model.internals import profiles_batches
@@ -73,7 +73,7 @@ class BatchHooks:
         # A rank may have callbacks of its own, but all must run their steps alike.
         needs = team.gather("preparing its callbacks", (every_batch, halt_on_nan, *changes))
         self.every_batch, self.halt_on_nan, *changes = map(any, zip(*needs, strict=True))
-        self.changes = Changes(*changes)
+        self.changes = CallbackPoints(*changes)
 
     def begin(self, batch: int) -> None:
         for callback in self._callbacks:

@@ -12,7 +12,12 @@ from tfdist.engines.profiling import profile_step
 from tfdist.hardware.description import Hardware
 from tfdist.model.batch_norm import batch_norm_layers
 from tfdist.model.calls import Mode
-from tfdist.model.footprint import footprint_of, generous_bytes, main_policy, uses_half_precision
+from tfdist.model.footprint import (
+    footprint_of,
+    high_memory_estimate,
+    main_policy,
+    uses_half_precision,
+)
 from tfdist.model.internals import all_layers
 from tfdist.model.micro_batches import scores_by_row
 from tfdist.planning.decide import first_topology, needs_profile, needs_split
@@ -31,7 +36,7 @@ def inspect_model(
         mode=mode,
         rows=max(1, rows),
         footprint=footprint,
-        generous_bytes=generous_bytes(model, example, footprint),
+        high_memory_estimate=high_memory_estimate(model, example, footprint),
         traits=traits,
         half_precision=uses_half_precision(layers),
         batch_norm=normalizing[0].name if normalizing else None,

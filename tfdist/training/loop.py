@@ -35,7 +35,7 @@ def train(call: Call, fit: Fit) -> keras.callbacks.History:
     history.plan = fit.training.plan
     model.stop_training = False
     events.on_train_begin()
-    fit.training.follow_model()  # now, so that a checkpoint finds the variables that this makes
+    fit.training.rebuild_if_stale()  # now, so that a checkpoint finds the variables that this makes
     first = call.team.from_chief("beginning", int(restored_epoch(model) or fit.initial_epoch))
     at = checkpointer.begin(first)
     with checkpointer.catching_sigterm():
@@ -50,7 +50,7 @@ def train(call: Call, fit: Fit) -> keras.callbacks.History:
     if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built and fit.epochs > 0:
         model.optimizer.finalize_variable_values(model.trainable_weights)
     events.on_train_end(at.logs or (at.history[-1][1] if at.history else None))
-    call.align(fit.training)
+    call.broadcast_state(fit.training)
     history.plan = _timed_plan(call, fit)
     if history.plan.advice and call.verbose != 0:
         print(f"tfdist: {history.plan.advice}", flush=True)
@@ -88,7 +88,7 @@ def _train_epoch(call: Call, fit: Fit, events: CallbackList, progress: Progress)
     training.reset_metrics()
     events.on_epoch_begin(at.epoch)
     checkpointer.epoch_has_begun()
-    call.align(training)
+    call.broadcast_state(training)
     progress.begin(at.epoch, at.steps)
     if at.stage == "training":
         at.logs = training.logs(at.epoch, progress, at.steps, at.logs)
@@ -164,7 +164,7 @@ def _start(call: Call, runner: Runner, epochs: int | None = None) -> tuple[Callb
     """Start a call, and return its callback list and progress line. Only `fit` passes `epochs`."""
     call.engine.repair()  # only now that no check can refuse the call
     runner.begin()
-    call.align(runner)
+    call.broadcast_state(runner)
     events = CallbackList(
         list(call.callbacks),
         add_history=epochs is not None,

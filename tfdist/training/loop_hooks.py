@@ -54,12 +54,12 @@ class Paused(Exception):
 
 
 class LoopHooks:
-    """Hooks that `Runner` calls between runs of steps. The defaults never limit or pause a run."""
+    """Hooks that `Runner` calls between chunks of steps. By default they never pause a run."""
 
     def steps_allowed(self) -> int:
         return sys.maxsize
 
-    def after_run(self, done: int, logs: dict[str, Any], last: bool) -> None:
+    def after_chunk(self, done: int, logs: dict[str, Any], last: bool) -> None:
         """Note that `done` steps of the epoch have run. `last` means it now stops or pauses."""
 
     def wants_pause(self) -> Pause:

@@ -1,4 +1,4 @@
-"""Running an epoch as compiled runs of several steps, with Python between the runs."""
+"""Running an epoch as compiled chunks of several steps, with Python between the chunks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from tfdist.cluster.team import Team
 from tfdist.data.arrays import dense_bytes
 from tfdist.data.batch import Block
-from tfdist.data.feed import Consumer, Feed
+from tfdist.data.feed import Feed, FeedSpec
 from tfdist.data.prefetch import Stalled
 from tfdist.engines.base import Engine, Step, Workload
 from tfdist.engines.workers import current_worker
@@ -32,8 +32,8 @@ from tfdist.training.progress import Progress
 from tfdist.training.stopwatch import Stopwatch
 from tfdist.training.supervisor import Supervisor
 
-# How long a compiled run should last: Ctrl-C and the progress bar wait for it to end.
-_RUN_SECONDS = 0.2
+# How long a compiled chunk should last: Ctrl-C and the progress bar wait for it to end.
+_CHUNK_SECONDS = 0.2
 _MANY_COMPILATIONS = 12
 
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -81,7 +81,7 @@ class Runner:
             gives_up=lambda: bool(self.loop_hooks.wants_pause()),
         )
         self._run_length, self._compilations = 1, 0
-        # Excludes the steps of runs that compiled.
+        # Excludes the steps of chunks that compiled.
         self.steps_timed = 0
 
     @property
@@ -94,12 +94,12 @@ class Runner:
 
     def begin(self) -> None:
         """Ready the step and the data. Call it before the callbacks' `on_*_begin` of the call."""
-        self.follow_model()
+        self.rebuild_if_stale()
         self.feed.begin()
 
-    def follow_model(self) -> None:
+    def rebuild_if_stale(self) -> None:
         """Rebuild the step if a callback has made a change that would make Keras retrace it."""
-        if self.supervisor.follow_model():
+        if self.supervisor.rebuild_if_stale():
             self.feed.set_consumer(self._consumer())
 
     def reset_metrics(self) -> None:
@@ -109,11 +109,11 @@ class Runner:
     def results(
         self, epoch: int, progress: Progress | None, done: int = 0, logs: Logs | None = None
     ) -> Iterator[Any]:
-        """Run an epoch, yielding the logs after each run of steps, or each batch's predictions.
+        """Run an epoch, yielding the logs after each chunk of steps, or each batch's predictions.
 
         When resuming from a checkpoint, `done` steps have already run, and gave `logs`.
         """
-        self.follow_model()
+        self.rebuild_if_stale()
         self.agree()
         with closing(self.feed.epoch(epoch)) as blocks, self._releasing():
             try:
@@ -154,7 +154,7 @@ class Runner:
             yield result if predicts else logs
             pause = self.agree()
             stops = self._stopped and not under_way
-            self.loop_hooks.after_run(done, logs, last=stops or bool(pause))
+            self.loop_hooks.after_chunk(done, logs, last=stops or bool(pause))
             if stops:
                 return
             if pause:
@@ -165,22 +165,22 @@ class Runner:
     def _begin_execution(self, done: int) -> bool:
         self._hooks.begin(done)
         if self._hooks.changes.between_executions and self.supervisor.may_be_outdated():
-            self.follow_model()
+            self.rebuild_if_stale()
         return True
 
     def _end_execution(self, stop: int, logs: Logs, outputs: list[Any]) -> None:
         """Call the batch-end hooks. As in Keras, a short execution is numbered as if full."""
         if self._hooks.every_batch:
-            self.step.pause()
+            self.step.sync_for_reading()
         if outputs:
             joined = outputs[0] if len(outputs) == 1 else join_outputs(self._engine, outputs)
             logs = {"outputs": joined}
         self._hooks.end(stop - 1, logs)
 
-    def _consumer(self) -> Consumer:
+    def _consumer(self) -> FeedSpec:
         step, most = self.step, self._execution if self._hooks.every_batch else sys.maxsize
         place, worker = partial(self._engine.place, self.plan), current_worker()
-        return Consumer(
+        return FeedSpec(
             place,
             place_table=partial(worker.tables.place, self.plan.devices, place) if worker else None,
             # Ranks must run the same program, whatever else each has trained before.
@@ -230,9 +230,9 @@ class Runner:
         steps = min(most or sys.maxsize, self._run_length, self.loop_hooks.steps_allowed())
         stop, began = min(block.stop, position + steps), time.monotonic()
         if self.step.outdated():
-            self.supervisor.renew()
+            self.supervisor.rebuild()
         if self._hooks.changes.before_first_batch:
-            self.supervisor.trace_late()
+            self.supervisor.retrace_on_first_step()
         attempt = partial(self._run_timed, block, position, stop)
         reached, result = self.supervisor.run(attempt, block.rows)
         if block.order is not None:
@@ -285,7 +285,7 @@ class Runner:
             warn(varying_shapes(f"The {self._mode} batches keep coming in new shapes"))
 
     def _pace(self, steps: int, seconds: float) -> None:
-        self._run_length = max(1, int(_RUN_SECONDS * steps / max(seconds, 1e-6)))
+        self._run_length = max(1, int(_CHUNK_SECONDS * steps / max(seconds, 1e-6)))
 
 
 def _merged(by_rank: list[tuple[bool, int, int]]) -> tuple[bool, int, int]:

@@ -16,7 +16,7 @@ from tfdist.engines.workers import current_worker
 from tfdist.errors import Finding, OutOfMemory, XlaRefused, warn
 from tfdist.hardware.catalogue import load_catalogue
 from tfdist.hardware.description import Hardware
-from tfdist.model.calls import compile_marks, same_objects
+from tfdist.model.calls import retrace_keys, same_objects
 from tfdist.model.rebuilding import UnbuiltOptimizers
 from tfdist.planning.decide import decide
 from tfdist.planning.facts import Facts, Request
@@ -65,13 +65,13 @@ class Supervisor:
 
     def recompiled(self) -> bool:
         """Return whether the model was recompiled, or Keras's function for the step replaced."""
-        return not same_objects(self._marks, compile_marks(self._model, self._workload.mode))
+        return not same_objects(self._marks, retrace_keys(self._model, self._workload.mode))
 
     def may_be_outdated(self) -> bool:
-        """Return False if `follow_model` has nothing to do. Cheap enough to call at every batch."""
+        """Return False if `rebuild_if_stale` has nothing to do. Cheap enough for every batch."""
         return self._untraced or self._function is not self._known_function
 
-    def follow_model(self) -> bool:
+    def rebuild_if_stale(self) -> bool:
         """Rebuild the step if Keras would now retrace it. Return whether it was rebuilt."""
         model, recompiled = self._model, self.recompiled()
         thawed = self._untraced and not same_objects(self._trainable, model.trainable_variables)
@@ -79,15 +79,15 @@ class Supervisor:
             self.step.release()
             with self._unbuilt.built_again() if thawed else nullcontext():
                 self._unbuilt = UnbuiltOptimizers(model, self._workload.mode)
-                self.renew()
+                self.rebuild()
             self._untraced = True
         if self._function is None:
             reuse.make_function(model, self._workload.mode)
         self._note_model()
         return recompiled or thawed
 
-    def trace_late(self) -> None:
-        """Make the first run retrace the step, since callbacks have run after its inspection."""
+    def retrace_on_first_step(self) -> None:
+        """Make the first chunk retrace the step, since callbacks have run after its inspection."""
         if not self._untraced:
             return
         if forget := getattr(self.step, "forget_traces", None):
@@ -95,9 +95,9 @@ class Supervisor:
         elif self.plan.backend == "tensorflow" and not self.facts.traits.eager:
             # A step for the mesh is lowered as it is built. JAX's own are traced as they first run.
             reuse.forget(self._model, self._workload.mode)
-            self.renew()
+            self.rebuild()
 
-    def renew(self) -> None:
+    def rebuild(self) -> None:
         """Rebuild the step, after a callback has compiled the model or moved its variables."""
         with self._stopwatch.on("compile"):
             known = self.facts
@@ -142,7 +142,7 @@ class Supervisor:
         return getattr(self._model, f"{self._workload.mode}_function")
 
     def _note_model(self) -> None:
-        self._marks = compile_marks(self._model, self._workload.mode)
+        self._marks = retrace_keys(self._model, self._workload.mode)
         self._known_function, self._trainable = self._function, self._model.trainable_variables
 
     def _inspect(self) -> Facts:

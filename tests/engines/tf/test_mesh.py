@@ -18,7 +18,7 @@ from tests.support import DEVICES, assert_same_weights, mlp, regression
 from tfdist.engines.mesh.programs import Programs
 from tfdist.engines.tf.bridge import internals, trial
 from tfdist.engines.tf.bridge.rewrites import philox
-from tfdist.model.lazy_tf import held
+from tfdist.model.lazy_tf import tf_variable_of
 from tfdist.model.unallocated import is_lazy
 
 X, Y = regression(37)
@@ -228,7 +228,9 @@ def test_a_lazy_model_is_never_whole_and_a_callbacks_tf_function_sees_each_epoch
     assert all(map(is_lazy, ours.weights[2:7]))
     assert np.isnan(
         tf.reduce_sum(
-            tf.raw_ops.ReadVariableOp(resource=held(ours.weights[2]).handle, dtype="float32")
+            tf.raw_ops.ReadVariableOp(
+                resource=tf_variable_of(ours.weights[2]).handle, dtype="float32"
+            )
         )
     )
     total = sum(v.numpy().nbytes for v in [*ours.weights, *ours.optimizer.variables])

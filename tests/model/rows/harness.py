@@ -7,13 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.engines.tf.replicas.lowering import Target
-from tfdist.engines.tf.replicas.mirrored import Mirrored
+from tfdist.engines.tf.replicas.mirrored import MirroredReplicas
 from tfdist.engines.tf.replicas.program import Arrangement, Program
 from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.fusions import fuse
 from tfdist.model.rows.graph import read_graph
 from tfdist.model.rows.inference import merged
-from tfdist.model.rows.layouts import Fact, Rows
+from tfdist.model.rows.layouts import Rows, TensorInfo
 from tfdist.model.rows.proof import prove
 from tfdist.model.rows.sizes import ANY_ROWS, Size
 
@@ -57,12 +57,12 @@ class Traced:
 
     def prove(self, split):
         count = ANY_ROWS if split.any_rows else Size(split.rows, (), batched=True)
-        facts = [Fact(merged(tensor, None)) for tensor in self.graph.inputs]
+        facts = [TensorInfo(merged(tensor, None)) for tensor in self.graph.inputs]
         for index, shape in enumerate(self._shapes):
             if (axis := shape.find(self._letter)) >= 0:
                 sizes = list(facts[index].shape)
                 sizes[axis] = count
-                facts[index] = Fact(tuple(sizes), layout=Rows(axis, count), varies=True)
+                facts[index] = TensorInfo(tuple(sizes), layout=Rows(axis, count), varies=True)
         return prove(self.graph, facts)
 
     def assert_same(self, split):
@@ -116,7 +116,7 @@ class Traced:
                 at = ReplicaPosition(replica, split.replicas, rows, 0, turns)
                 known = {value: fed(*source, replica) for value, source in program.sources.items()}
                 replicas.append((at, device, known))
-            return program.build(replicas, Mirrored(devices, copies_variables=False))
+            return program.build(replicas, MirroredReplicas(devices, copies_variables=False))
 
         function = tf.function(step, autograph=False)
         return function.get_concrete_function(tf.TensorSpec([], tf.int32))(tf.constant(split.rows))

@@ -225,14 +225,23 @@ if ON_TENSORFLOW:
         """
         assert run_python(script) == "[0, 1]\n"
 
-    def test_random_layers_on_another_device_count_are_warned_of(tmp_path):
-        def fit(strategy, epochs):
-            model = quick_mlp(layers.Dropout(0.1))
-            tfdist.fit(model, X, Y, 40, epochs, 0, checkpoint_dir=tmp_path, strategy=strategy)
+    def fit_with_dropout(strategy, epochs, xla=False, **arguments):
+        model = quick_mlp(layers.Dropout(0.5, seed=1))
+        model.supports_jit = xla
+        model.compile("sgd", "mse", jit_compile=xla)
+        tfdist.fit(model, X, Y, 40, epochs, 0, seed=0, strategy=strategy, **arguments)
+        return model
 
-        fit("single", 1)
-        with pytest.warns(tfdist.TfdistWarning, match=r"saved on .* 1 device.* 3 devices"):
-            fit("mirrored", 2)
+    @pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
+    def test_random_layers_go_on_drawing_the_same_on_another_device_count(tmp_path):
+        fit_with_dropout("single", 1, checkpoint_dir=tmp_path)
+        resumed = fit_with_dropout("mirrored", 2, checkpoint_dir=tmp_path)
+        assert_same_weights(resumed, fit_with_dropout("single", 2))
+
+    def test_random_layers_with_xla_switched_are_warned_of(tmp_path):
+        fit_with_dropout("single", 1, checkpoint_dir=tmp_path)
+        with pytest.warns(tfdist.TfdistWarning, match=r"saved on .* XLA off.* XLA on"):
+            fit_with_dropout("single", 2, xla=True, checkpoint_dir=tmp_path)
 
 
 def test_a_run_that_accumulates_gradients_resumes_between_two_updates(tmp_path):

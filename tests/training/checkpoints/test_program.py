@@ -11,7 +11,7 @@ from tests.support import quick_mlp, regression
 from tfdist.data.batch import Batch
 from tfdist.model.state import build_eagerly
 from tfdist.training.checkpoints import program
-from tfdist.training.checkpoints.program import program_difference, trace_program
+from tfdist.training.checkpoints.fingerprint import program_difference, trace_program
 
 X, Y = regression(8)
 

@@ -28,10 +28,10 @@ from tfdist.engines.mesh.state import (
     is_split,
     move_related_models,
 )
-from tfdist.errors import HardwareError, InputError, act_on, warn
+from tfdist.errors import HardwareError, InputError, warn, warn_or_raise
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.calls import has_own_step, jit_obstacle
-from tfdist.model.demands import evident_demands
+from tfdist.model.demands import requirements_without_trace
 from tfdist.model.forward import PureModel, new_spare_seed
 from tfdist.model.micro_batches import MicroBatches, scores_by_row
 from tfdist.model.splitting import SplitRules
@@ -84,8 +84,8 @@ class JaxEngine:
 
     def inspect(self, workload: Workload) -> StepTraits:
         self._eager = self._reason_to_run_eagerly()  # a callback may have compiled the model again
-        demands = evident_demands(self._model, workload.source)
-        act_on(check_step(demands, self._offered, self._hardware))
+        demands = requirements_without_trace(self._model, workload.source)
+        warn_or_raise(check_step(demands, self._offered, self._hardware))
         return StepTraits(
             eager=self._eager,
             convolutions=self._survey(workload).has_convolutions,

@@ -27,7 +27,7 @@ _LIMITS = {
 
 
 @functools.cache
-def absent_gpus(device: Device, count: int) -> tuple[Any, ...]:
+def compile_only_gpus(device: Device, count: int) -> tuple[Any, ...]:
     """Return `count` compile-only copies of a catalogue GPU. This needs JAX's CUDA plugin."""
     describe = functools.partial(
         topologies.get_topology_desc,

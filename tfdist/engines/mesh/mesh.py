@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from tfdist.cluster.jax_workers import process_indices
-from tfdist.data.batch import Share
+from tfdist.data.batch import LocalShard
 from tfdist.errors import JobError
 from tfdist.hardware import jax_devices
 from tfdist.planning.layouts import shard_axis, shard_shape
@@ -78,7 +78,7 @@ class Mesh:
         """Put arrays on the mesh, split by rows if those divide evenly, or else replicated."""
 
         def place(array: Any) -> Any:
-            if isinstance(array, Share):
+            if isinstance(array, LocalShard):
                 return jax.tree.map(partial(self._join, row_axis or 0), array.own)
             if hasattr(array, "toarray"):  # a batch of a SciPy matrix
                 array = array.toarray()
@@ -88,7 +88,7 @@ class Mesh:
             return jax.device_put(array, sharding)
 
         with self.dtypes():
-            return jax.tree.map(place, arrays, is_leaf=lambda node: isinstance(node, Share))
+            return jax.tree.map(place, arrays, is_leaf=lambda node: isinstance(node, LocalShard))
 
     def shape_of(self, shape: tuple[int, ...], dtype: Any, row_axis: int | None = None) -> Any:
         """Describe the array that `place` would make."""

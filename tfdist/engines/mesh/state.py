@@ -16,7 +16,7 @@ from jax.experimental.multihost_utils import process_allgather
 from tfdist.engines.mesh.mesh import Mesh, Slot, is_on_our_mesh
 from tfdist.engines.workers import current_worker
 from tfdist.model import internals
-from tfdist.model.lazy import Parts, lies_in_parts, stow
+from tfdist.model.lazy import Parts, is_sharded, make_lazy
 from tfdist.model.state import state_of
 from tfdist.model.unallocated import fill, is_lazy
 
@@ -27,7 +27,7 @@ _placed_models: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 def is_split(variable: keras.Variable) -> bool:
-    return is_on_our_mesh(internals.layout_of(variable)) or lies_in_parts(variable)
+    return is_on_our_mesh(internals.sharding_of(variable)) or is_sharded(variable)
 
 
 def move_related_models(model: keras.Model, splitting: bool) -> None:
@@ -40,7 +40,7 @@ def move_related_models(model: keras.Model, splitting: bool) -> None:
     for other in list(_placed_models):
         if other is not model and own.intersection(map(id, other.weights)):
             for variable in state_of(other, "train").values():
-                on_devices = not is_lazy(variable) or lies_in_parts(variable)
+                on_devices = not is_lazy(variable) or is_sharded(variable)
                 if id(variable) not in own and on_devices and is_split(variable) != splitting:
                     _to_host(variable)
 
@@ -54,9 +54,9 @@ class State(Protocol):
     def slots(self, variables: Sequence[Any]) -> list[Slot]: ...
 
     def take(self, variables: Sequence[Any]) -> list[Any]:
-        """Return the values for the caller to donate. It must then `give_back` the new ones."""
+        """Return the values for the caller to donate. It must then `store` the new ones."""
 
-    def give_back(
+    def store(
         self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
         """Store the new values in the variables. Across ranks, all must call this.
@@ -103,7 +103,7 @@ class ReplicatedState:
         self._copies.clear()
         return taken
 
-    def give_back(
+    def store(
         self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
         worker = current_worker()
@@ -154,12 +154,12 @@ class ShardedState:
             taken.append(value)
         return taken
 
-    def give_back(
+    def store(
         self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
         for variable, value in zip(variables, values, strict=True):
             if self._stays_local(variable):
-                self._unsplit.give_back([variable], [value], unchanged)
+                self._unsplit.store([variable], [value], unchanged)
             elif not self._mesh.across_ranks:
                 self._keep(variable, value)
             elif id(variable) not in unchanged:
@@ -185,10 +185,10 @@ class ShardedState:
         padded = slot.held_shape != slot.shape
         # With a layout, what a callback assigns is split at once, and so is a new optimizer.
         internals.set_layout(variable, None if padded else slot.sharding)
-        stow(variable, Parts(value, slot)) if padded else fill(variable, value)
+        make_lazy(variable, Parts(value, slot)) if padded else fill(variable, value)
 
     def _keep_on_host(self, variable: keras.Variable, value: np.ndarray | None = None) -> None:
-        _to_host(variable) if value is None else stow(variable, value)
+        _to_host(variable) if value is None else make_lazy(variable, value)
 
     def _made_in_place(self, variable: keras.Variable, slot: Slot) -> Any:
         """Return the split array if the devices can make it without the host, or else None."""
@@ -206,12 +206,12 @@ class ShardedState:
 
     def _placed(self, variable: keras.Variable) -> Any:
         slot = self._slot(variable)
-        if lies_in_parts(variable) and variable.stored.slot == slot:
+        if is_sharded(variable) and variable.stored.slot == slot:
             return variable.stored.array
         if (made := self._made_in_place(variable, slot)) is not None:
             return made
         dtype, stored = variable.dtype, getattr(variable, "stored", None)
-        source = variable.numpy() if stored is None or lies_in_parts(variable) else stored
+        source = variable.numpy() if stored is None or is_sharded(variable) else stored
 
         def part(index: Any) -> np.ndarray:
             real = np.asarray(source[index]).astype(jnp.dtype(dtype))
@@ -223,6 +223,6 @@ class ShardedState:
 
 
 def _to_host(variable: keras.Variable) -> None:
-    stow(variable, variable.numpy())
+    make_lazy(variable, variable.numpy())
     if is_split(variable):
         internals.set_layout(variable, None)

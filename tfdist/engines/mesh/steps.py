@@ -59,7 +59,7 @@ class MeshStep(Step):
         try:
             program = self._programs.find(values, block, bounds)
             self.compilations = len(self._programs)
-            self._vet(program)
+            self._check_fits_memory(program)
             # The values are donated, so their successors must not get lost.
             with others_may_run():
                 with uninterrupted(), self._programs.mesh.dtypes():
@@ -75,7 +75,7 @@ class MeshStep(Step):
         is_out_of_reach = self.plan.ranks > 1 and self.plan.strategy == "sharded" and not together
         with uninterrupted():
             if self._values is not None and not is_out_of_reach:
-                self._state.give_back(self._variables, self._values, set(map(id, self._constant)))
+                self._state.store(self._variables, self._values, set(map(id, self._constant)))
             self._values = None
 
     def _taken(self) -> list[Any]:
@@ -83,7 +83,7 @@ class MeshStep(Step):
             self._values = self._state.take(self._variables)
         return self._values
 
-    def _vet(self, program: Any) -> None:
+    def _check_fits_memory(self, program: Any) -> None:
         """Raise OutOfMemory if the compiler expects the program not to fit.
 
         This is checked before it runs, because a step that fails may lose the donated state.

@@ -106,7 +106,7 @@ class _Translator:
 
         Each iteration adds to lists that the backward loop reads, and a list shows no size itself.
         """
-        body, turns = called_graph(op, "body"), _turns(op)
+        body, turns = called_graph(op, "body"), _trip_count(op)
         for tensor, value in zip(body.outputs, outputs, strict=False):
             while tensor.op.type == "Identity":
                 tensor = tensor.op.inputs[0]
@@ -125,14 +125,14 @@ def _size_cudnn_rnn(op: Any, reserve: Value) -> None:
     reserve.shape = (kept, *_shape(op.outputs[0]))
 
 
-def _turns(loop: Any) -> int:
+def _trip_count(loop: Any) -> int:
     """Return a loop's iteration count, from its limit, an input list or its forward loop."""
     turns = [int(tf.get_static_value(loop.inputs[1]) or 1)]  # -1 stands for no limit
     for source in {tensor.op for tensor in loop.inputs if tensor.dtype == tf.variant}:
         if source.type == "TensorListFromTensor":
             turns.append(_shape(source.inputs[0])[0])
         elif source.type.endswith("While"):
-            turns.append(_turns(source))
+            turns.append(_trip_count(source))
     return max(1, *turns)
 
 

@@ -29,24 +29,24 @@ from tfdist.engines.tf.programs import (
 from tfdist.engines.tf.replicas.copies import Copies
 from tfdist.engines.tf.replicas.facts import facts_of
 from tfdist.engines.tf.replicas.launching import Replicas
-from tfdist.engines.tf.replicas.mirrored import Mirrored
+from tfdist.engines.tf.replicas.mirrored import MirroredReplicas
 from tfdist.engines.tf.replicas.ranks import RankReplicas
 from tfdist.engines.tf.replicas.step import ReplicaStep
-from tfdist.engines.tf.replicas.tpu import Cores
+from tfdist.engines.tf.replicas.tpu import TpuReplicas
 from tfdist.engines.tf.replicas.tracing import traced_step
 from tfdist.engines.tf.scopes import as_on_one_device, is_from_scope, refuse_mixed_scopes
 from tfdist.engines.tf.steps import CompiledStep, EagerStep
 from tfdist.engines.tf.strategies import find_strategy
 from tfdist.engines.tf.survey import GraphSurvey, build_in_scope, survey_step
 from tfdist.engines.tf.tensors import to_tensor
-from tfdist.errors import act_on, warn
+from tfdist.errors import warn, warn_or_raise
 from tfdist.hardware.description import Hardware, is_cpu
 from tfdist.model.calls import Mode, build_optimizer, has_own_step, jit_obstacle
-from tfdist.model.demands import evident_demands
+from tfdist.model.demands import requirements_without_trace
 from tfdist.model.forward import is_seed
 from tfdist.model.internals import all_optimizers, each_replaced
 from tfdist.model.lazy import lazy
-from tfdist.model.lazy_tf import held
+from tfdist.model.lazy_tf import tf_variable_of
 from tfdist.model.rows.fusions import needed_whole
 from tfdist.model.state import state_of
 from tfdist.model.unallocated import is_lazy
@@ -54,7 +54,7 @@ from tfdist.planning.facts import StepTraits
 from tfdist.planning.plan import Plan, Topology
 from tfdist.planning.reasons import Reason, Why
 from tfdist.planning.splitting import SplitFacts
-from tfdist.planning.step_checks import NO_COMPRESSION, Demands, check_step
+from tfdist.planning.step_checks import NO_COMPRESSION, DeviceRequirements, check_step
 from tfdist.planning.strategy import choose_strategy
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class TensorFlowEngine:
         if self._on_tpu and not self._adopted:  # starting it may fail, and wipes its memory
             tpu_system.local_strategy()
         self._needs_repair = jit_findings(model, hardware)
-        act_on(self._needs_repair)
+        warn_or_raise(self._needs_repair)
 
     def repair(self) -> None:
         if self._needs_repair:
@@ -133,7 +133,11 @@ class TensorFlowEngine:
         if self._eager:
             if is_from_scope(model):
                 build_in_scope(model, mode, example, _specs(example))
-            act_on(check_step(Demands(eager=str(self._eager)), self._offered, self._hardware))
+            warn_or_raise(
+                check_step(
+                    DeviceRequirements(eager=str(self._eager)), self._offered, self._hardware
+                )
+            )
             return StepTraits(eager=self._eager, split_by=placement.split_by(model))
         survey = self._survey(workload)
         return StepTraits(
@@ -166,7 +170,9 @@ class TensorFlowEngine:
             return self._bridge_for(plan).build(workload, plan, survey, *shapes)
         self._bridge = None
         placement.place_variables(model, mode, plan, source.example)
-        variables = [held(each) for each in state_of(model, mode).values() if not is_lazy(each)]
+        variables = [
+            tf_variable_of(each) for each in state_of(model, mode).values() if not is_lazy(each)
+        ]
         key = plan, self._adopted, self._compression
         if (step := reuse.recall(model, mode, key, variables)) is None:
             step = self._compiled_step(mode, plan, survey)
@@ -206,7 +212,7 @@ class TensorFlowEngine:
         xla_loops = not (survey.has_convolutions and is_cpu(plan.devices[0]))
         replicas: Replicas
         if plan.strategy == "tpu":
-            replicas = Cores(self._adopted or tpu_system.local_strategy())
+            replicas = TpuReplicas(self._adopted or tpu_system.local_strategy())
         elif plan.ranks > 1:
             replicas = RankReplicas(plan, mode, float16)
         elif plan.replicas == 1 and not (plan.micro_batch_size or is_from_scope(model)):
@@ -216,7 +222,7 @@ class TensorFlowEngine:
             )
         else:
             devices = plan.devices[:1] if plan.strategy == "pipeline" else plan.devices
-            replicas = Mirrored(devices, copies_variables=plan.strategy != "pipeline")
+            replicas = MirroredReplicas(devices, copies_variables=plan.strategy != "pipeline")
         return ReplicaStep(model, mode, plan, xla_loops, replicas, float16)
 
     def _open_rows(self, workload: Workload) -> bool:
@@ -232,14 +238,14 @@ class TensorFlowEngine:
         specs, scoped = _specs(example), is_from_scope(model)
         if scoped:
             build_in_scope(model, mode, example, specs)
-        demands = evident_demands(model, source)
+        demands = requirements_without_trace(model, source)
         # Looking up XLA's kernels takes time, so it is done only where it may matter.
         on_mesh = self._offered.bridged or bool(demands.text and not hardware.mesh_obstacle)
         wanted = demands if on_mesh or self._on_tpu or not hardware.xla_linked else None
         with nullcontext() if scoped else deferring_if_large(model, hardware, self._offered):
             with as_on_one_device(model):
                 survey = survey_step(model, mode, example, specs, prefix, wanted, on_mesh)
-            act_on(check_step(demands, self._offered, hardware))
+            warn_or_raise(check_step(demands, self._offered, hardware))
             if mode == "train" and not has_own_step(model, mode):
                 build_optimizer(model)
         reuse.keep(model, mode, key, survey)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from tfdist.model.watching import name_of
-from tfdist.planning.step_checks import Demands
+from tfdist.planning.step_checks import DeviceRequirements
 
 # XLA has no kernel for these, and needs none.
 _BOOKKEEPING = ("Placeholder", "VarHandleOp", "Optional", "DisableCopyOnRead")
@@ -44,7 +44,9 @@ class LayerSpans:
         return outputs
 
 
-def find_demands(graph: tf.Graph, watched: LayerSpans, demands: Demands, on_mesh: bool) -> None:
+def find_demands(
+    graph: tf.Graph, watched: LayerSpans, demands: DeviceRequirements, on_mesh: bool
+) -> None:
     """Add the graph's needs to `demands`. On a mesh, ops that only prepare a batch run on host."""
     library = _library(graph)
     owners = {op: span for span in reversed(watched.spans) for op in span.ops}

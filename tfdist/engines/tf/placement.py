@@ -17,8 +17,8 @@ from tfdist.hardware.tf_devices import short_name
 from tfdist.model import internals
 from tfdist.model.calls import Mode
 from tfdist.model.footprint import footprint_of
-from tfdist.model.lazy import lies_in_parts, stow
-from tfdist.model.lazy_tf import allocate, empty, held
+from tfdist.model.lazy import is_sharded, make_lazy
+from tfdist.model.lazy_tf import allocate, empty, tf_variable_of
 from tfdist.model.state import state_of
 from tfdist.model.unallocated import is_lazy
 from tfdist.planning.dataflow import Profile
@@ -28,31 +28,31 @@ from tfdist.planning.plan import Plan
 _moves = 0
 
 
-def moves() -> int:
+def placement_version() -> int:
     """Return a counter that grows whenever variables move, which outdates compiled steps."""
     return _moves
 
 
 def split_by(model: keras.Model) -> str | None:
     """Return the strategy that has left the model split, or None."""
-    if any(map(lies_in_parts, model.weights)):
+    if any(map(is_sharded, model.weights)):
         return "sharded"
     return "pipeline" if any(map(_split_of, model.weights)) else None
 
 
 def held_state(model: keras.Model, mode: Mode) -> list[tf.Variable]:
     """Return the TensorFlow variables that a trace of the step would capture now."""
-    return [held(variable) for variable in state_of(model, mode).values()]
+    return [tf_variable_of(variable) for variable in state_of(model, mode).values()]
 
 
 def device_of(variable: keras.Variable) -> str:
-    return short_name(held(variable).device)
+    return short_name(tf_variable_of(variable).device)
 
 
 def place_variables(model: keras.Model, mode: Mode, plan: Plan, example: Batch) -> None:
     """Give the step's variables memory where the plan wants them."""
     if plan.strategy != "pipeline":
-        gather(list(state_of(model, mode).values()))
+        unsplit(list(state_of(model, mode).values()))
         return
     refuse_to_split_scoped(model, plan)
     split = plan.devices
@@ -67,7 +67,7 @@ def place_variables(model: keras.Model, mode: Mode, plan: Plan, example: Batch) 
             devices[id(slot)] = devices.get(id(weight), plan.devices[0])
     state = list(state_of(model, mode).values())
     _move([variable for variable in state if id(variable) in devices], devices, split)
-    gather([variable for variable in state if id(variable) not in devices])
+    unsplit([variable for variable in state if id(variable) not in devices])
 
 
 def refuse_to_split_scoped(model: keras.Model, plan: Plan) -> None:
@@ -78,19 +78,19 @@ def refuse_to_split_scoped(model: keras.Model, plan: Plan) -> None:
         )
 
 
-def vacate(variables: Sequence[keras.Variable]) -> None:
+def offload_to_host(variables: Sequence[keras.Variable]) -> None:
     """Free the variables' memory in TensorFlow, and keep their values on the host."""
     allocated = [variable for variable in variables if not is_lazy(variable)]
     try:
         for variable in allocated:
             with uninterrupted():
-                stow(variable, variable.numpy())
+                make_lazy(variable, variable.numpy())
     finally:
         if allocated:
             forget_traces(allocated)
 
 
-def gather(variables: Sequence[keras.Variable]) -> None:
+def unsplit(variables: Sequence[keras.Variable]) -> None:
     """Put lazy and pipeline-placed variables on the default device. Others stay where they are."""
     _move([each for each in variables if is_lazy(each) or _split_of(each)], {}, None)
 
@@ -119,11 +119,11 @@ def _move(
                 if is_lazy(variable):
                     allocate(variable, device)
                 elif device_of(variable) != device:
-                    old = held(variable)
+                    old = tf_variable_of(variable)
                     allocate(variable, device)
                     moved.append(variable)
                     empty(old)
-                held(variable).tfdist_split = split
+                tf_variable_of(variable).tfdist_split = split
     finally:
         if moved:
             forget_traces(moved)
@@ -131,7 +131,7 @@ def _move(
 
 def _split_of(variable: keras.Variable) -> tuple[str, ...] | None:
     """Return the devices of the pipeline that placed this variable, or None."""
-    return getattr(held(variable), "tfdist_split", None)
+    return getattr(tf_variable_of(variable), "tfdist_split", None)
 
 
 def _all_variables(model: keras.Model) -> list[keras.Variable]:

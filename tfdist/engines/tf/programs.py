@@ -18,7 +18,7 @@ Specs = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Variant:
+class ProgramKey:
     """The key that tells one compiled program of a step from another."""
 
     nesting: str
@@ -30,9 +30,9 @@ class Variant:
     split: Any = None
 
     @staticmethod
-    def of(block: Block, specs: Specs) -> Variant:
+    def of(block: Block, specs: Specs) -> ProgramKey:
         order_rank = 0 if block.order is None else block.order.shape.rank
-        return Variant(nesting_of(block.table), specs, order_rank)
+        return ProgramKey(nesting_of(block.table), specs, order_rank)
 
 
 def batch_specs(block: Block) -> Specs:
@@ -117,7 +117,7 @@ def _supertype(first: Specs, second: Specs) -> Specs | None:
     return common if fits else None
 
 
-def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant) -> Any:
+def compile_program(step: Callable[[Batch], Any], like: Batch, variant: ProgramKey) -> Any:
     """Trace a step for one variant, alone or in a loop.
 
     The result takes a lone batch's arrays, or (order, start, stop, halt_on_nan, *table).
@@ -133,7 +133,7 @@ def compile_program(step: Callable[[Batch], Any], like: Batch, variant: Variant)
 
     def loop(order: Any, start: Any, stop: Any, halt_on_nan: Any, *table: Any) -> Any:
         def logged_step(*arrays: Any) -> Any:  # no lambda: TPUStrategy names a scope after it
-            return present(flat_step(*arrays))
+            return drop_none_logs(flat_step(*arrays))
 
         # Traced ahead of the loop, whose state must start with logs of the right form.
         one_step = trace(logged_step, specs, xla=variant.xla == "step")
@@ -194,7 +194,7 @@ def trace(function: Callable[..., Any], specs: list[Any], xla: bool = False) -> 
             gc.enable()
 
 
-def present(logs: dict[str, Any] | None) -> dict[str, Any]:
+def drop_none_logs(logs: dict[str, Any] | None) -> dict[str, Any]:
     """Drop the logs that are None, which a custom step may return and a loop cannot carry."""
     return {name: value for name, value in (logs or {}).items() if value is not None}
 

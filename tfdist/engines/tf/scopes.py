@@ -11,7 +11,7 @@ from tensorflow.python.distribute import distribute_lib
 
 from tfdist.errors import InputError
 from tfdist.model.internals import as_if_unscoped
-from tfdist.model.lazy_tf import held
+from tfdist.model.lazy_tf import tf_variable_of
 
 
 def is_from_scope(model: keras.Model) -> bool:
@@ -20,7 +20,7 @@ def is_from_scope(model: keras.Model) -> bool:
 
 def refuse_mixed_scopes(model: keras.Model) -> None:
     variables = [*model.trainable_weights, *getattr(model.optimizer, "variables", [])[:1]]
-    if len({isinstance(held(v), tf.distribute.DistributedValues) for v in variables}) > 1:
+    if len({isinstance(tf_variable_of(v), tf.distribute.DistributedValues) for v in variables}) > 1:
         raise InputError(
             "Some of the model's weights and its optimizer were made in a strategy's scope, and "
             "some outside it. Build and compile the model in no scope; tfdist needs none."

@@ -21,9 +21,9 @@ from tfdist.engines.tf import placement
 from tfdist.engines.tf.executables import Executable
 from tfdist.engines.tf.linkage import naming_who_forces_xla
 from tfdist.engines.tf.programs import (
+    ProgramKey,
     Signatures,
     Specs,
-    Variant,
     batch_specs,
     call_program,
     compile_program,
@@ -92,11 +92,11 @@ class CompiledStep(Step):
         self._model: Callable[[], keras.Model] = weakref.ref(model)
         self._mode, self._xla_loops = mode, xla_loops
         self._signatures = Signatures()
-        self._programs: dict[Variant, Any] = {}
+        self._programs: dict[ProgramKey, Any] = {}
         self._open_rows = False
         self._usual_specs: list[Specs] = []
-        self._variants: dict[Any, Variant] = {}
-        self._moves = placement.moves()
+        self._variants: dict[Any, ProgramKey] = {}
+        self._placement_version = placement.placement_version()
         self._most_values = 0
         self.compilations = 0
         self.limits: Sequence[Limit] = ()
@@ -110,14 +110,14 @@ class CompiledStep(Step):
         self._signatures.find(first_specs, open_rows)
         self._usual_specs = [first_specs]
         self._variants.clear()
-        self._moves = placement.moves()
+        self._placement_version = placement.placement_version()
 
     def forget_traces(self) -> None:
         """Drop the trace that the plan was made from, so that programs get one of their own."""
         reuse.forget(self._model(), self._mode, Trace)
 
     def outdated(self) -> bool:
-        return self._moves != placement.moves()
+        return self._placement_version != placement.placement_version()
 
     def reset_metrics(self) -> None:
         self.release()
@@ -172,7 +172,7 @@ class CompiledStep(Step):
         self._programs[variant] = program
         return result
 
-    def pause(self) -> None:
+    def sync_for_reading(self) -> None:
         if self._copies:
             self._copies.pull(briefly=True)
 
@@ -188,7 +188,7 @@ class CompiledStep(Step):
     def _to_model(self, discard: bool = False) -> None:
         """Write the copies' state to the model's own variables, or `discard` it."""
         if self._copies:
-            (self._copies.discard if discard else self._copies.show)()
+            (self._copies.discard if discard else self._copies.pull_read_only)()
 
     def _executable(self, traced: Any) -> Any:
         executable = Executable(traced)
@@ -197,9 +197,9 @@ class CompiledStep(Step):
             executable.move(self.plan.devices[0], partial(self._copies.at, place=0))
         return executable
 
-    def _variant(self, block: Block) -> Variant:
+    def _variant(self, block: Block) -> ProgramKey:
         specs = batch_specs(block)
-        variant = Variant.of(block, self._signatures.find(specs, self._open_rows))
+        variant = ProgramKey.of(block, self._signatures.find(specs, self._open_rows))
         if not self._wants_xla(specs, looped=block.order is not None):
             return variant
         return replace(variant, xla="loop" if self._xla_loops else "step")
@@ -217,7 +217,7 @@ class CompiledStep(Step):
         pays = looped or specs == self._usual_specs[0] or not is_cpu(self.plan.devices[0])
         return self.plan.xla and pays and self._is_usual(specs)
 
-    def _step(self, like: Batch, variant: Variant) -> Callable[[Batch], Any]:
+    def _step(self, like: Batch, variant: ProgramKey) -> Callable[[Batch], Any]:
         model, mode = self._model, self._mode
         # XLA takes all its memory before it changes anything.
         may_stop_midway = mode == "train" and not variant.xla

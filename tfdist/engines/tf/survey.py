@@ -23,13 +23,13 @@ from tfdist.model.calls import (
     keras_step,
 )
 from tfdist.model.internals import all_layers
-from tfdist.model.lazy_tf import held
+from tfdist.model.lazy_tf import tf_variable_of
 from tfdist.model.outputs import checked_loss
 from tfdist.model.refusal import DATA_ERRORS, refusal
 from tfdist.model.state import state_of
 from tfdist.model.watching import calls_watched
 from tfdist.planning.reasons import Reason, Why
-from tfdist.planning.step_checks import Demands
+from tfdist.planning.step_checks import DeviceRequirements
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _UNSEEDED_OPS = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
@@ -87,7 +87,7 @@ def survey_step(
     example: Batch,
     specs: Specs,
     prefix: str,
-    demands: Demands | None,
+    demands: DeviceRequirements | None,
     on_mesh: bool = False,
 ) -> GraphSurvey:
     """Trace the step and report what it contains. This creates variables, and changes none.
@@ -182,7 +182,7 @@ def build_in_scope(model: keras.Model, mode: Mode, example: Batch, specs: Specs)
 
 
 def _untracked_variables(graph: tf.Graph, model: keras.Model) -> list[tf.Variable]:
-    values = [held(variable) for variable in state_of(model, "train").values()]
+    values = [tf_variable_of(variable) for variable in state_of(model, "train").values()]
     known = {id(each) for value in values for each in [value, *getattr(value, "values", ())]}
     return [variable for variable in graph.variables if id(variable) not in known]
 

@@ -10,32 +10,32 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfdist.model.rows.graph import Op
-from tfdist.model.rows.layouts import Fact, Flow, Lane
+from tfdist.model.rows.layouts import Lane, OpSplits, TensorInfo
 from tfdist.model.rows.rulebook import constant_axes, dimensions, labelled, rule
 from tfdist.model.rows.sizes import MINUS_ONE, ONE, ZERO, Size, product
 from tfdist.model.rows.values import is_never_one, slice_index
 
 
 @rule("Transpose")
-def _transpose(op: Op, x: Fact, argument: Fact) -> Flow | None:
+def _transpose(op: Op, x: TensorInfo, argument: TensorInfo) -> OpSplits | None:
     order = constant_axes(argument, x.rank)
     return None if order is None else labelled([x], [range(x.rank)], [order])
 
 
 @rule("ExpandDims")
-def _expand_dims(op: Op, x: Fact, argument: Fact) -> Flow | None:
+def _expand_dims(op: Op, x: TensorInfo, argument: TensorInfo) -> OpSplits | None:
     if not (axes := constant_axes(argument, x.rank + 1)):
         return None
     return _rearranged(x, [*range(axes[0]), None, *range(axes[0], x.rank)])
 
 
 @rule("Squeeze")
-def _squeeze(op: Op, x: Fact) -> Flow | None:
+def _squeeze(op: Op, x: TensorInfo) -> OpSplits | None:
     axes = squeezed_axes(op, x)
     return None if axes is None else _rearranged(x, [a for a in range(x.rank) if a not in axes])
 
 
-def squeezed_axes(op: Op, x: Fact) -> list[int] | None:
+def squeezed_axes(op: Op, x: TensorInfo) -> list[int] | None:
     if axes := op.attr("squeeze_dims"):
         return [axis % x.rank for axis in axes]
     if all(size == ONE or is_never_one(size) for size in x.shape):
@@ -43,14 +43,14 @@ def squeezed_axes(op: Op, x: Fact) -> list[int] | None:
     return None
 
 
-def _rearranged(x: Fact, axes: Sequence[int | None]) -> Flow:
+def _rearranged(x: TensorInfo, axes: Sequence[int | None]) -> OpSplits:
     """Return the flow of an op whose result has these axes of `x`. None is a new axis of size 1."""
     shape = [ONE if axis is None else x.shape[axis] for axis in axes]
     return labelled([x], [range(x.rank)], [axes])._replace(shapes=[shape])
 
 
 @rule("Reshape")
-def _reshape(op: Op, x: Fact, argument: Fact) -> Flow | None:
+def _reshape(op: Op, x: TensorInfo, argument: TensorInfo) -> OpSplits | None:
     if (entries := dimensions(argument)) is None:
         return None
     traced = op.outputs[0].shape or [None] * len(entries)
@@ -71,11 +71,11 @@ def _reshape(op: Op, x: Fact, argument: Fact) -> Flow | None:
         for axis in range(x.rank):
             if scale := product(x.shape[:axis]).ratio(before):
                 lanes.append(Lane({0: axis}, {0: target}, shapes={1: target}, scale=scale))
-    return Flow(lanes, [shape])
+    return OpSplits(lanes, [shape])
 
 
 @rule("Pack")
-def _pack(op: Op, *given: Fact) -> Flow:
+def _pack(op: Op, *given: TensorInfo) -> OpSplits:
     labels: list[int | None] = list(range(given[0].rank))
     axis = op.attr("axis") % (len(labels) + 1)
     flow = labelled(given, [labels] * len(given), [[*labels[:axis], None, *labels[axis:]]])
@@ -83,13 +83,13 @@ def _pack(op: Op, *given: Fact) -> Flow:
 
 
 @rule("Unpack")
-def _unpack(op: Op, x: Fact) -> Flow:
+def _unpack(op: Op, x: TensorInfo) -> OpSplits:
     rest = [axis for axis in range(x.rank) if axis != op.attr("axis", 0) % x.rank]
     return labelled([x], [range(x.rank)], [rest] * len(op.outputs))
 
 
 @rule("ConcatV2")
-def _concat(op: Op, *given: Fact) -> Flow | None:
+def _concat(op: Op, *given: TensorInfo) -> OpSplits | None:
     *parts, argument = given
     if not (axes := constant_axes(argument, parts[0].rank)):
         return None
@@ -105,7 +105,7 @@ def _concat(op: Op, *given: Fact) -> Flow | None:
 
 
 @rule("Split SplitV")
-def _split(op: Op, *given: Fact) -> Flow | None:
+def _split(op: Op, *given: TensorInfo) -> OpSplits | None:
     index, argument = (1, given[0]) if op.type == "Split" else (0, given[2])
     x, count = given[index], len(op.outputs)
     if not (axes := constant_axes(argument, x.rank)):
@@ -119,17 +119,17 @@ def _split(op: Op, *given: Fact) -> Flow | None:
     return _with_size(flow, axis, x.shape[axis].over(Size(count)))
 
 
-def _all_but(axes: Collection[int], x: Fact) -> list[int | None]:
+def _all_but(axes: Collection[int], x: TensorInfo) -> list[int | None]:
     return [None if axis in axes else axis for axis in range(x.rank)]
 
 
-def _with_size(flow: Flow, axis: int, size: Size | None) -> Flow:
+def _with_size(flow: OpSplits, axis: int, size: Size | None) -> OpSplits:
     shapes = [[*shape[:axis], size, *shape[axis + 1 :]] for shape in flow.shapes if shape]
     return flow._replace(shapes=shapes)
 
 
 @rule("Pad PadV2 MirrorPad MirrorPadGrad")
-def _pad(op: Op, x: Fact, margins: Fact, *value: Fact) -> Flow | None:
+def _pad(op: Op, x: TensorInfo, margins: TensorInfo, *value: TensorInfo) -> OpSplits | None:
     if margins.value is None:
         return None
     labels = _all_but([a for a, pair in enumerate(margins.value) if list(pair) != [ZERO] * 2], x)
@@ -144,7 +144,7 @@ def _pad(op: Op, x: Fact, margins: Fact, *value: Fact) -> Flow | None:
 
 
 @rule("Slice")
-def _slice(op: Op, x: Fact, begin: Fact, size: Fact) -> Flow | None:
+def _slice(op: Op, x: TensorInfo, begin: TensorInfo, size: TensorInfo) -> OpSplits | None:
     starts, sizes = begin.sizes(), size.sizes()
     if starts is None or sizes is None:
         return None
@@ -156,7 +156,7 @@ def _slice(op: Op, x: Fact, begin: Fact, size: Fact) -> Flow | None:
     for axis in range(x.rank):
         if share := _equal_part(x.shape[axis], starts[axis], sizes[axis]):
             lanes.append(Lane({0: axis}, {0: axis}, shapes={1: axis, 2: axis}, scale=share))
-    return Flow(lanes, [shape])
+    return OpSplits(lanes, [shape])
 
 
 def _equal_part(whole: Size | None, start: Size | None, size: Size | None) -> Fraction | None:
@@ -170,7 +170,7 @@ def _equal_part(whole: Size | None, start: Size | None, size: Size | None) -> Fr
 
 
 @rule("StridedSlice")
-def _strided_slice(op: Op, x: Fact, *bounds: Fact) -> Flow | None:
+def _strided_slice(op: Op, x: TensorInfo, *bounds: TensorInfo) -> OpSplits | None:
     kept = _kept_by_slice(op, x.shape, bounds)
     if kept is None:
         return None
@@ -179,11 +179,11 @@ def _strided_slice(op: Op, x: Fact, *bounds: Fact) -> Flow | None:
         for to, each in enumerate(kept)
         if each.axis is not None
     ]
-    return Flow(lanes, [[each.size for each in kept]])
+    return OpSplits(lanes, [[each.size for each in kept]])
 
 
 @rule("StridedSliceGrad")
-def _strided_slice_gradient(op: Op, argument: Fact, *given: Fact) -> Flow | None:
+def _strided_slice_gradient(op: Op, argument: TensorInfo, *given: TensorInfo) -> OpSplits | None:
     shape = dimensions(argument)
     kept = _kept_by_slice(op, shape, given[:3]) if shape else None
     lanes = [
@@ -191,7 +191,7 @@ def _strided_slice_gradient(op: Op, argument: Fact, *given: Fact) -> Flow | None
         for source, (_, axis, share, bounds) in enumerate(kept or ())
         if axis is not None
     ]
-    return Flow(lanes, [shape])
+    return OpSplits(lanes, [shape])
 
 
 class _Kept(NamedTuple):
@@ -205,7 +205,7 @@ class _Kept(NamedTuple):
     bounds: Mapping[int, int] = {}
 
 
-def _kept_by_slice(op: Op, shape: Any, bounds: Sequence[Fact]) -> list[_Kept] | None:
+def _kept_by_slice(op: Op, shape: Any, bounds: Sequence[TensorInfo]) -> list[_Kept] | None:
     found = [dimensions(fact) for fact in bounds]
     if None in found:
         return None
@@ -238,7 +238,7 @@ def _kept_by_slice(op: Op, shape: Any, bounds: Sequence[Fact]) -> list[_Kept] | 
 
 
 @rule("Fill StatelessRandomUniformV2")
-def _from_shape(op: Op, argument: Fact, *given: Fact) -> Flow | None:
+def _from_shape(op: Op, argument: TensorInfo, *given: TensorInfo) -> OpSplits | None:
     if (shape := dimensions(argument)) is None:
         return None
     lanes = [Lane({}, {0: axis}, shapes={0: axis}) for axis in range(len(shape))]
@@ -246,27 +246,27 @@ def _from_shape(op: Op, argument: Fact, *given: Fact) -> Flow | None:
         # Philox, which 3 asks for by default, makes four such values from each count.
         counts_up = given[-1].integers() in ([1], [3]) and op.outputs[0].dtype != tf.float64
         lanes = [replace(lane, scale=Fraction(1)) for lane in lanes[:counts_up]]
-    return Flow(lanes, [shape])
+    return OpSplits(lanes, [shape])
 
 
 @rule("""RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal
     StatelessRandomNormalV2 StatelessRandomUniformIntV2
     StatelessTruncatedNormalV2 StatelessRandomGammaV3""")
-def _drawn_whole(op: Op, argument: Fact, *given: Fact) -> Flow:
-    return Flow((), [dimensions(argument)])
+def _drawn_whole(op: Op, argument: TensorInfo, *given: TensorInfo) -> OpSplits:
+    return OpSplits((), [dimensions(argument)])
 
 
 @rule("Range")
-def _range(op: Op, start: Fact, limit: Fact, step: Fact) -> Flow:
+def _range(op: Op, start: TensorInfo, limit: TensorInfo, step: TensorInfo) -> OpSplits:
     if start.sizes() == [ZERO] and step.sizes() == [ONE]:
-        return Flow((), [limit.sizes()])
+        return OpSplits((), [limit.sizes()])
     bounds = [fact.integers() for fact in (start, limit, step)]
     known = [each[0] for each in bounds if each]
-    return Flow((), [[Size(len(range(*known))) if len(known) == 3 else None]])
+    return OpSplits((), [[Size(len(range(*known))) if len(known) == 3 else None]])
 
 
 @rule("BroadcastTo")
-def _broadcast_to(op: Op, x: Fact, argument: Fact) -> Flow | None:
+def _broadcast_to(op: Op, x: TensorInfo, argument: TensorInfo) -> OpSplits | None:
     if (shape := dimensions(argument)) is None:
         return None
     lanes = []
@@ -277,11 +277,11 @@ def _broadcast_to(op: Op, x: Fact, argument: Fact) -> Flow | None:
         elif size == shape[axis] or is_never_one(size):
             lanes.append(Lane({0: own}, {0: axis}, shapes={1: axis}))
             shape[axis] = size
-    return Flow(lanes, [shape])
+    return OpSplits(lanes, [shape])
 
 
 @rule("Tile")
-def _tile(op: Op, x: Fact, argument: Fact) -> Flow | None:
+def _tile(op: Op, x: TensorInfo, argument: TensorInfo) -> OpSplits | None:
     if (counts := dimensions(argument)) is None:
         return None
     lanes = []
@@ -292,11 +292,11 @@ def _tile(op: Op, x: Fact, argument: Fact) -> Flow | None:
             lanes.append(Lane({}, {0: axis}, shapes={1: axis}))
         elif count and count.constant:
             lanes.append(Lane({0: axis}, {0: axis}, scale=Fraction(count.factor)))
-    return Flow(lanes, [[n and size * n for size, n in zip(x.shape, counts, strict=True)]])
+    return OpSplits(lanes, [[n and size * n for size, n in zip(x.shape, counts, strict=True)]])
 
 
 @rule("GatherV2 ResourceGather")
-def _gather(op: Op, table: Fact, ids: Fact, *argument: Fact) -> Flow | None:
+def _gather(op: Op, table: TensorInfo, ids: TensorInfo, *argument: TensorInfo) -> OpSplits | None:
     batch = op.attr("batch_dims") + ids.rank * (op.attr("batch_dims") < 0)
     axes = constant_axes(argument[0], table.rank) if argument else [batch]
     if not axes:
@@ -307,7 +307,7 @@ def _gather(op: Op, table: Fact, ids: Fact, *argument: Fact) -> Flow | None:
 
 
 @rule("GatherNd")
-def _gather_nd(op: Op, table: Fact, ids: Fact) -> Flow | None:
+def _gather_nd(op: Op, table: TensorInfo, ids: TensorInfo) -> OpSplits | None:
     if (depth := ids.shape[-1].constant) is None:
         return None
     own = [("ids", axis) for axis in range(ids.rank - 1)]
@@ -316,13 +316,13 @@ def _gather_nd(op: Op, table: Fact, ids: Fact) -> Flow | None:
 
 
 @rule("UnsortedSegmentSum")
-def _segment_sum(op: Op, x: Fact, ids: Fact, count: Fact) -> Flow:
+def _segment_sum(op: Op, x: TensorInfo, ids: TensorInfo, count: TensorInfo) -> OpSplits:
     result = [None, *range(ids.rank, x.rank)]
     flow = labelled([x, ids], [range(x.rank), range(ids.rank)], [result], "Sum")
     return _with_size(flow, 0, (count.sizes() or [None])[0])
 
 
 @rule("ScatterNd")
-def _scatter_nd(op: Op, ids: Fact, updates: Fact, shape: Fact) -> Flow:
+def _scatter_nd(op: Op, ids: TensorInfo, updates: TensorInfo, shape: TensorInfo) -> OpSplits:
     lanes = [Lane({0: axis, 1: axis}, {}, "Sum", linear=[1]) for axis in range(ids.rank - 1)]
-    return Flow(lanes, [dimensions(shape)])
+    return OpSplits(lanes, [dimensions(shape)])

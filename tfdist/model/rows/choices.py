@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any
 
 from tfdist.model.rows.graph import Op
-from tfdist.model.rows.layouts import SUM, Fact, Lane, Layout, Partial, Rows
+from tfdist.model.rows.layouts import SUM, Lane, Layout, Partial, Rows, TensorInfo
 from tfdist.model.rows.sizes import Size
 from tfdist.model.rows.work import is_product
 
@@ -46,7 +46,9 @@ def whole(op: Op) -> Choice:
     return Choice([None] * len(op.inputs), [None] * len(op.outputs))
 
 
-def on_terms(op: Op, given: Sequence[Fact], made: Sequence[Fact], in_loop: bool) -> Choice | None:
+def on_partial_sums(
+    op: Op, given: Sequence[TensorInfo], made: Sequence[TensorInfo], in_loop: bool
+) -> Choice | None:
     """Return a choice that defers a sum over replicas past a linear op, as tied weights need."""
     positions = (_LINEAR_IN_LOOPS if in_loop else _LINEAR).get(op.type)
     terms = range(len(given))[positions] if positions else range(0)
@@ -68,7 +70,11 @@ def on_terms(op: Op, given: Sequence[Fact], made: Sequence[Fact], in_loop: bool)
 
 
 def on_rows(
-    op: Op, given: Sequence[Fact], made: Sequence[Fact], lanes: Sequence[Lane], offers: Any
+    op: Op,
+    given: Sequence[TensorInfo],
+    made: Sequence[TensorInfo],
+    lanes: Sequence[Lane],
+    offers: Any,
 ) -> Choice | None:
     """Cut the op along the rows of an input. `offers` has each input's layout."""
     options: list[Choice] = []
@@ -85,7 +91,11 @@ def on_rows(
 
 
 def for_rows(
-    given: Sequence[Fact], made: Sequence[Fact], lanes: Sequence[Lane], output: int, rows: Rows
+    given: Sequence[TensorInfo],
+    made: Sequence[TensorInfo],
+    lanes: Sequence[Lane],
+    output: int,
+    rows: Rows,
 ) -> Choice | None:
     """Cut an op that would run whole, so that it makes only these rows of an output."""
     for lane in lanes:
@@ -100,7 +110,7 @@ def for_rows(
     return None
 
 
-def new_rows(op: Op, given: Sequence[Fact], counts: Sequence[Size]) -> list[Rows | None]:
+def new_rows(op: Op, given: Sequence[TensorInfo], counts: Sequence[Size]) -> list[Rows | None]:
     """Find rows in the whole operands of a product, as in noise or after an unproven op.
 
     Any axis would give the right result. These are the ones that later ops are likely to keep.
@@ -117,7 +127,7 @@ def new_rows(op: Op, given: Sequence[Fact], counts: Sequence[Size]) -> list[Rows
     return offers
 
 
-def is_cheaper_gathered(op: Op, given: Sequence[Fact], made: Sequence[Fact]) -> bool:
+def is_cheaper_gathered(op: Op, given: Sequence[TensorInfo], made: Sequence[TensorInfo]) -> bool:
     """Return whether gathering a sparse gradient's rows costs less than summing its whole table."""
     if op.type != "UnsortedSegmentSum" or given[0].shape is None or given[0].rank < 2:
         return False
@@ -126,7 +136,7 @@ def is_cheaper_gathered(op: Op, given: Sequence[Fact], made: Sequence[Fact]) -> 
 
 
 def _cuts(
-    lanes: Any, given: Sequence[Fact], made: Sequence[Fact], count: Size, outer: int
+    lanes: Any, given: Sequence[TensorInfo], made: Sequence[TensorInfo], count: Size, outer: int
 ) -> Iterator[Choice]:
     for lane in lanes:
         after = outer * (lane.scale or 1)
@@ -145,7 +155,7 @@ def _cuts(
         )
 
 
-def _divides(facts: Sequence[Fact], layouts: dict[int, Rows]) -> bool:
+def _divides(facts: Sequence[TensorInfo], layouts: dict[int, Rows]) -> bool:
     return all(
         facts[index].shape[rows.axis].over(rows.count * Size(rows.outer))
         for index, rows in layouts.items()

@@ -9,7 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.model.rows.graph import Op, Tensor
-from tfdist.model.rows.layouts import Fact, Flow, Lane, Shape, named, size_array
+from tfdist.model.rows.layouts import (
+    Lane,
+    OpSplits,
+    Shape,
+    TensorInfo,
+    size_array,
+    with_size_symbols,
+)
 from tfdist.model.rows.lists import list_flow
 from tfdist.model.rows.rules import RULES
 from tfdist.model.rows.sizes import Size
@@ -20,26 +27,28 @@ MEASURES = {"Shape", "ShapeN", "Size", "Rank", "TensorListLength", "TensorListEl
 MEASURES |= {"TrueAfter"}
 
 
-def infer(op: Op, given: list[Fact]) -> tuple[list[Fact], Sequence[Lane]]:
+def infer(op: Op, given: list[TensorInfo]) -> tuple[list[TensorInfo], Sequence[Lane]]:
     """Return a fact for each output, with no layout yet, and the lanes of the op."""
     flow = None
     if any(tensor.dtype == tf.variant for tensor in [*op.inputs[:1], *op.outputs[:1]]):
         flow = list_flow(op, given)
     elif op.type in RULES and _knows_ranks(op, given):
         flow = RULES[op.type](op, *given)
-    flow = flow or Flow()
+    flow = flow or OpSplits()
     varies = op.type not in MEASURES and ("Random" in op.type or any(f.varies for f in given))
     facts = []
     for index, tensor in enumerate(op.outputs):
-        fact = flow.facts.get(index) or Fact(
+        fact = flow.facts.get(index) or TensorInfo(
             flow.shapes[index] if index < len(flow.shapes) else None
         )
-        facts.append(named(replace(fact, shape=merged(tensor, fact.shape), varies=varies)))
+        facts.append(
+            with_size_symbols(replace(fact, shape=merged(tensor, fact.shape), varies=varies))
+        )
     if op.type == "BroadcastGradientArgs":
         return _broadcast_axes(given, facts), ()
     for index, value in enumerate(values_of(op, given, facts)):
         if value is not None and not _overflows(value, op.outputs[index].dtype):
-            facts[index] = Fact(tuple(map(Size, value.shape)), value)
+            facts[index] = TensorInfo(tuple(map(Size, value.shape)), value)
     return facts, flow.lanes
 
 
@@ -55,7 +64,7 @@ def merged(tensor: Tensor, shape: Shape | None) -> Shape | None:
     )
 
 
-def _knows_ranks(op: Op, given: list[Fact]) -> bool:
+def _knows_ranks(op: Op, given: list[TensorInfo]) -> bool:
     # The last two inputs of cuDNN's backward op are opaque, and have no rank.
     read = given[:-2] if op.type == "CudnnRNNBackpropV3" else given
     return all(fact.shape is not None for fact in read)
@@ -65,7 +74,7 @@ def _overflows(value: np.ndarray, dtype: tf.DType) -> bool:
     return dtype.is_integer and any(size and abs(size.factor) > dtype.max for size in value.flat)
 
 
-def _broadcast_axes(given: list[Fact], facts: list[Fact]) -> list[Fact]:
+def _broadcast_axes(given: list[TensorInfo], facts: list[TensorInfo]) -> list[TensorInfo]:
     """Return the facts of the outputs of BroadcastGradientArgs.
 
     An axis that is 1 in both shapes is left out, since the gradient is reshaped after its sum.
@@ -77,6 +86,6 @@ def _broadcast_axes(given: list[Fact], facts: list[Fact]) -> list[Fact]:
     return [
         replace(fact, axes=(sure, maybe))
         if maybe
-        else Fact((Size(len(sure)),), size_array([Size(axis) for axis in sorted(sure)]))
+        else TensorInfo((Size(len(sure)),), size_array([Size(axis) for axis in sorted(sure)]))
         for fact, (sure, maybe) in zip(facts, found, strict=True)
     ]

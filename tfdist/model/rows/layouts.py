@@ -37,7 +37,7 @@ Shape = Sequence[Size | None]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Fact:
+class TensorInfo:
     """What is known of a tensor. Sizes and values are those of the one-device step."""
 
     # None is an unknown rank. A size is None only in what is kept across a loop's turns.
@@ -45,7 +45,7 @@ class Fact:
     # For a small integer tensor: an array of `Size`s, with None for an unknown entry.
     value: np.ndarray | None = None
     # For a list of tensors, unless it is empty. The list's layout is that of its elements.
-    element: Fact | None = None
+    element: TensorInfo | None = None
     # For a list of axes that depends on unknown sizes: those it has, and those it may have.
     axes: tuple[frozenset[int], frozenset[int]] | None = None
     layout: Layout = None
@@ -95,17 +95,17 @@ class Lane:
     scale: Fraction | None = None
 
 
-class Flow(NamedTuple):
+class OpSplits(NamedTuple):
     """A rule's description of one op: its lanes and what is known of its outputs."""
 
     lanes: Sequence[Lane] = ()
     # Of each output, as far as the rule knows.
     shapes: Sequence[Shape | None] = ()
     # What the rule knows of outputs that are lists or come out of one, by position.
-    facts: Mapping[int, Fact] = {}
+    facts: Mapping[int, TensorInfo] = {}
 
 
-def join(first: Fact | None, second: Fact | None) -> Fact | None:
+def merge_infos(first: TensorInfo | None, second: TensorInfo | None) -> TensorInfo | None:
     """Return the fact that holds for both. None stands for the elements of an empty list."""
     if first is None or second is None:
         return first or second
@@ -116,18 +116,18 @@ def join(first: Fact | None, second: Fact | None) -> Fact | None:
     if a is not None and b is not None and a.shape == b.shape:
         value = size_array(list(map(_common, a.flat, b.flat))).reshape(a.shape)
     axes = first.axes if first.axes == second.axes else None
-    element, varies = join(first.element, second.element), first.varies or second.varies
-    return Fact(shape, value, element, axes, first.layout or second.layout, varies)
+    element, varies = merge_infos(first.element, second.element), first.varies or second.varies
+    return TensorInfo(shape, value, element, axes, first.layout or second.layout, varies)
 
 
-def same(first: Fact | None, second: Fact | None) -> bool:
+def same(first: TensorInfo | None, second: TensorInfo | None) -> bool:
     if first is None or second is None:
         return first is second
     key = [(f.shape, f.sizes(), f.axes, f.layout, f.varies) for f in (first, second)]
     return key[0] == key[1] and same(first.element, second.element)
 
 
-def named(fact: Fact) -> Fact:
+def with_size_symbols(fact: TensorInfo) -> TensorInfo:
     """Give each unknown size a symbol of its own."""
     if fact.shape is None or None not in fact.shape:
         return fact

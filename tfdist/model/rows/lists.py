@@ -11,13 +11,13 @@ from functools import reduce
 import tensorflow as tf
 
 from tfdist.model.rows.graph import Op
-from tfdist.model.rows.layouts import Fact, Flow, Lane, join
+from tfdist.model.rows.layouts import Lane, OpSplits, TensorInfo, merge_infos
 from tfdist.model.rows.sizes import Size
 
 _AXES = range(8)
 
 
-def list_flow(op: Op, given: list[Fact]) -> Flow | None:
+def list_flow(op: Op, given: list[TensorInfo]) -> OpSplits | None:
     element = given[0].element if given else None
     # The shape argument of a list of lists describes the inner list's handle.
     nested = op.attr("element_dtype") == tf.variant
@@ -37,46 +37,49 @@ def list_flow(op: Op, given: list[Fact]) -> Flow | None:
 
     match op.type:
         case "EmptyTensorList" | "TensorListReserve":
-            return Flow(lanes([], 0), facts={0: _list_of(None)})
+            return OpSplits(lanes([], 0), facts={0: _list_of(None)})
         case "OptionalNone":
-            return Flow(lanes([]), facts={0: _list_of(None)})
+            return OpSplits(lanes([]), facts={0: _list_of(None)})
         case "OptionalFromValue" if len(given) == 1:
-            return Flow(lanes([0]), facts={0: _list_of(given[0])})
+            return OpSplits(lanes([0]), facts={0: _list_of(given[0])})
         case "OptionalGetValue" if len(op.outputs) == 1:
-            return Flow(lanes([0]), facts={0: element} if element else {})
+            return OpSplits(lanes([0]), facts={0: element} if element else {})
         case "TensorListFromTensor" if given[0].shape:
-            return Flow(lanes([0], 1, into=1), facts={0: _list_of(Fact(given[0].shape[1:]))})
+            return OpSplits(
+                lanes([0], 1, into=1), facts={0: _list_of(TensorInfo(given[0].shape[1:]))}
+            )
         case "TensorListPushBack":
-            return Flow(
+            return OpSplits(
                 _shared(lanes([0, 1]), element, given[1]),
-                facts={0: _list_of(join(element, given[1]))},
+                facts={0: _list_of(merge_infos(element, given[1]))},
             )
         case "TensorListPopBack":
-            return Flow(
+            return OpSplits(
                 lanes([0], 1), facts={0: _list_of(element)} | ({1: element} if element else {})
             )
         case "TensorListSetItem":  # an entry that is never set reads as zeros, so no value is sure
             item = replace(given[2], value=None, axes=None)
-            return Flow(
-                _shared(lanes([0, 2]), element, item), facts={0: _list_of(join(element, item))}
+            return OpSplits(
+                _shared(lanes([0, 2]), element, item),
+                facts={0: _list_of(merge_infos(element, item))},
             )
         case "TensorListGetItem":
-            return Flow(lanes([0], 2), facts={0: element} if element else {})
+            return OpSplits(lanes([0], 2), facts={0: element} if element else {})
         case "TensorListStack" if not nested:
             known = element and element.shape is not None
             count = op.attr("num_elements")
             shapes = (
                 [[Size(count) if count >= 0 else None, *element.shape]] if element and known else []
             )
-            return Flow(lanes([0], 1, out=1), shapes)
+            return OpSplits(lanes([0], 1, out=1), shapes)
         case "AddN" | "ZerosLike":
-            joined = reduce(join, [fact.element for fact in given])
+            joined = reduce(merge_infos, [fact.element for fact in given])
             summed = joined and replace(joined, value=None, axes=None)
-            return Flow(lanes(list(range(len(given)))), facts={0: _list_of(summed)})
+            return OpSplits(lanes(list(range(len(given)))), facts={0: _list_of(summed)})
     return None
 
 
-def _shared(lanes: list[Lane], element: Fact | None, item: Fact) -> list[Lane]:
+def _shared(lanes: list[Lane], element: TensorInfo | None, item: TensorInfo) -> list[Lane]:
     """Drop the axes on which a new item is unlike the others, since a list may hold any shapes."""
     if element is None or element.shape is None or item.shape is None:
         return lanes
@@ -87,6 +90,6 @@ def _shared(lanes: list[Lane], element: Fact | None, item: Fact) -> list[Lane]:
     return [lane for axis, lane in enumerate(lanes) if axis not in unlike]
 
 
-def _list_of(element: Fact | None) -> Fact:
-    inner = element and Fact(element.shape, element.value, element.element, element.axes)
-    return Fact((), element=inner)
+def _list_of(element: TensorInfo | None) -> TensorInfo:
+    inner = element and TensorInfo(element.shape, element.value, element.element, element.axes)
+    return TensorInfo((), element=inner)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from tfdist.model.rows.graph import Op
-from tfdist.model.rows.layouts import Fact, Flow
+from tfdist.model.rows.layouts import OpSplits, TensorInfo
 from tfdist.model.rows.rulebook import constant_axes, from_end, labelled, rule
 from tfdist.model.rows.sizes import ONE, Size
 
@@ -21,35 +21,35 @@ from tfdist.model.rows.sizes import ONE, Size
     SquaredDifference Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py Xlogy ZerosLike
     Bucketize FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient MicroBatchSum
     CheckNumerics CheckNumericsV2 ApproximateEqual BesselI0e BesselI1e Betainc Inv Zeta""")
-def _elementwise(op: Op, *given: Fact) -> Flow:
+def _elementwise(op: Op, *given: TensorInfo) -> OpSplits:
     result = max(map(from_end, given), key=len)
     return labelled(given, list(map(from_end, given)), [result], broadcasts=result)
 
 
 @rule("Bitcast")
-def _bitcast(op: Op, x: Fact) -> Flow | None:
+def _bitcast(op: Op, x: TensorInfo) -> OpSplits | None:
     return _elementwise(op, x) if op.inputs[0].dtype.size == op.outputs[0].dtype.size else None
 
 
 @rule("Select")
-def _select(op: Op, *given: Fact) -> Flow:
+def _select(op: Op, *given: TensorInfo) -> OpSplits:
     return labelled(given, [range(fact.rank) for fact in given], [range(given[1].rank)])
 
 
 @rule("BiasAdd")
-def _bias_add(op: Op, x: Fact, bias: Fact) -> Flow:
+def _bias_add(op: Op, x: TensorInfo, bias: TensorInfo) -> OpSplits:
     channel = 1 if op.attr("data_format") == b"NCHW" else x.rank - 1
     return labelled([x, bias], [range(x.rank), [channel]], [range(x.rank)])
 
 
 @rule("BiasAddGrad")
-def _bias_gradient(op: Op, x: Fact) -> Flow:
+def _bias_gradient(op: Op, x: TensorInfo) -> OpSplits:
     channel = 1 if op.attr("data_format") == b"NCHW" else x.rank - 1
     return labelled([x], [range(x.rank)], [[channel]], "Sum")
 
 
 @rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
-def _matmul(op: Op, a: Fact, b: Fact) -> Flow:
+def _matmul(op: Op, a: TensorInfo, b: TensorInfo) -> OpSplits:
     left = "ki" if op.attr("transpose_a") or op.attr("adj_x") else "ik"
     right = "jk" if op.attr("transpose_b") or op.attr("adj_y") else "kj"
     batch = max(from_end(a, 2), from_end(b, 2), key=len)
@@ -58,7 +58,7 @@ def _matmul(op: Op, a: Fact, b: Fact) -> Flow:
 
 
 @rule("Einsum")
-def _einsum(op: Op, *given: Fact) -> Flow:
+def _einsum(op: Op, *given: TensorInfo) -> OpSplits:
     def labels(term: str, unnamed: Sequence[Hashable]) -> list[Hashable]:
         before, dots, after = term.partition("...")
         return [*before, *(unnamed if dots else ()), *after]
@@ -72,12 +72,12 @@ def _einsum(op: Op, *given: Fact) -> Flow:
 
 
 @rule("L2Loss")
-def _half_sum_of_squares(op: Op, x: Fact) -> Flow:
+def _half_sum_of_squares(op: Op, x: TensorInfo) -> OpSplits:
     return labelled([x], [range(x.rank)], [[]], "Sum")
 
 
 @rule("Sum Mean Max Min Any All Prod ArgMax ArgMin Moments")
-def _reduction(op: Op, x: Fact, argument: Fact) -> Flow | None:
+def _reduction(op: Op, x: TensorInfo, argument: TensorInfo) -> OpSplits | None:
     keeps = op.attr("keep_dims", False)
     axes, maybe = constant_axes(argument, x.rank), frozenset[int]()
     if axes is None and argument.axes and keeps:
@@ -96,25 +96,25 @@ def _reduction(op: Op, x: Fact, argument: Fact) -> Flow | None:
 
 
 @rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2 Roll")
-def _along_axes(op: Op, x: Fact, *arguments: Fact) -> Flow:
+def _along_axes(op: Op, x: TensorInfo, *arguments: TensorInfo) -> OpSplits:
     axes = constant_axes(arguments[-1], x.rank)
     everything = range(x.rank)
     return labelled([x], [everything], [everything], mixed=everything if axes is None else axes)
 
 
 @rule("ReverseSequence")
-def _reverse_sequence(op: Op, x: Fact, lengths: Fact) -> Flow:
+def _reverse_sequence(op: Op, x: TensorInfo, lengths: TensorInfo) -> OpSplits:
     inputs = [range(x.rank), [op.attr("batch_dim")]]
     return labelled([x, lengths], inputs, [range(x.rank)], mixed=[op.attr("seq_dim")])
 
 
 @rule("Softmax LogSoftmax RGBToHSV HSVToRGB")
-def _along_last_axis(op: Op, x: Fact) -> Flow:
+def _along_last_axis(op: Op, x: TensorInfo) -> OpSplits:
     return labelled([x], [range(x.rank)], [range(x.rank)], mixed=[x.rank - 1])
 
 
 @rule("TopKV2 RFFT IRFFT FFT IFFT")
-def _resizing_last_axis(op: Op, x: Fact, *arguments: Fact) -> Flow:
+def _resizing_last_axis(op: Op, x: TensorInfo, *arguments: TensorInfo) -> OpSplits:
     labels = [*range(x.rank - 1), None]
     flow = labelled([x], [labels], [labels] * len(op.outputs))
     count = arguments[0].sizes() if op.type == "TopKV2" else None
@@ -122,7 +122,7 @@ def _resizing_last_axis(op: Op, x: Fact, *arguments: Fact) -> Flow:
 
 
 @rule("LowerBound UpperBound")
-def _search_sorted(op: Op, edges: Fact, values: Fact) -> Flow:
+def _search_sorted(op: Op, edges: TensorInfo, values: TensorInfo) -> OpSplits:
     return labelled([edges, values], ["re", "rv"], ["rv"])
 
 
@@ -144,7 +144,7 @@ _CORES = {
 
 
 @rule(" ".join(_CORES))
-def _each_of_a_stack(op: Op, *given: Fact) -> Flow | None:
+def _each_of_a_stack(op: Op, *given: TensorInfo) -> OpSplits | None:
     taken, made = _CORES[op.type]
     if "Diag" in op.type and len(set(given[len(taken)].integers() or ())) != 1:
         return None  # a band of diagonals has one more axis
@@ -154,5 +154,5 @@ def _each_of_a_stack(op: Op, *given: Fact) -> Flow | None:
 
 
 @rule("MatrixBandPart Cholesky MatrixInverse")
-def _each_matrix(op: Op, x: Fact, *arguments: Fact) -> Flow:
+def _each_matrix(op: Op, x: TensorInfo, *arguments: TensorInfo) -> OpSplits:
     return labelled([x], [range(x.rank)], [range(x.rank)], mixed=[x.rank - 2, x.rank - 1])

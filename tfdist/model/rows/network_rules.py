@@ -5,24 +5,24 @@ from __future__ import annotations
 from fractions import Fraction
 
 from tfdist.model.rows.graph import Op
-from tfdist.model.rows.layouts import Fact, Flow, Lane
+from tfdist.model.rows.layouts import Lane, OpSplits, TensorInfo
 from tfdist.model.rows.rulebook import dimensions, labelled, rule
 from tfdist.model.rows.sizes import Size, product
 
 
 @rule("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
-def _cross_entropy(op: Op, logits: Fact, labels: Fact) -> Flow:
+def _cross_entropy(op: Op, logits: TensorInfo, labels: TensorInfo) -> OpSplits:
     stretches = "rc" if labels.rank == 2 else ""
     return labelled([logits, labels], ["rc", "rc"[: labels.rank]], ["r", "rc"], None, stretches)
 
 
 @rule("InTopKV2")
-def _in_top_k(op: Op, scores: Fact, labels: Fact, k: Fact) -> Flow:
+def _in_top_k(op: Op, scores: TensorInfo, labels: TensorInfo, k: TensorInfo) -> OpSplits:
     return labelled([scores, labels], ["rc", "r"], ["r"])
 
 
 @rule("OneHot")
-def _one_hot(op: Op, ids: Fact, depth: Fact, *values: Fact) -> Flow:
+def _one_hot(op: Op, ids: TensorInfo, depth: TensorInfo, *values: TensorInfo) -> OpSplits:
     labels: list[int | None] = list(range(ids.rank))
     labels.insert(op.attr("axis") % (ids.rank + 1), None)
     count = (depth.sizes() or [None])[0]
@@ -47,7 +47,7 @@ _IMAGE_OPS: dict[str, tuple[tuple[int, ...], int | None]] = {
 
 
 @rule(" ".join(_IMAGE_OPS))
-def _each_image(op: Op, *given: Fact) -> Flow | None:
+def _each_image(op: Op, *given: TensorInfo) -> OpSplits | None:
     images, shape_argument = _IMAGE_OPS[op.type]
     first = given[images[0]]
     # These ops pool or stride over images too, if they are asked to.
@@ -61,46 +61,50 @@ def _each_image(op: Op, *given: Fact) -> Flow | None:
         if len(shape) != first.rank:
             return None
     lane = Lane(dict.fromkeys(images, 0), {0: 0}, shapes=shapes)
-    return Flow([lane], [[first.shape[0], *shape[1:]]])
+    return OpSplits([lane], [[first.shape[0], *shape[1:]]])
 
 
 @rule("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter")
-def _filter_gradient(op: Op, x: Fact, shape: Fact, gradient: Fact) -> Flow:
-    return Flow([Lane({0: 0, 2: 0}, {}, "Sum", linear=[2])], [shape.sizes()])
+def _filter_gradient(op: Op, x: TensorInfo, shape: TensorInfo, gradient: TensorInfo) -> OpSplits:
+    return OpSplits([Lane({0: 0, 2: 0}, {}, "Sum", linear=[2])], [shape.sizes()])
 
 
 @rule("ImageProjectiveTransformV3")
-def _projective_transform(op: Op, images: Fact, transforms: Fact, *arguments: Fact) -> Flow:
+def _projective_transform(
+    op: Op, images: TensorInfo, transforms: TensorInfo, *arguments: TensorInfo
+) -> OpSplits:
     flow = labelled([images, transforms], ["r", "r"], [["r", None, None, None]], broadcasts="r")
     return flow._replace(lanes=[lane for lane in flow.lanes if 0 in lane.inputs])
 
 
 @rule("SpaceToBatchND BatchToSpaceND")
-def _blocks_as_images(op: Op, x: Fact, block: Fact, margins: Fact) -> Flow | None:
+def _blocks_as_images(
+    op: Op, x: TensorInfo, block: TensorInfo, margins: TensorInfo
+) -> OpSplits | None:
     if not (sizes := block.integers()):
         return None
     count = product(map(Size, sizes))
     grows = op.type == "SpaceToBatchND"
     scale = Fraction(count.factor) ** (1 if grows else -1)
     images = x.shape[0] * count if grows else x.shape[0].over(count)
-    return Flow([Lane({0: 0}, {0: 0}, scale=scale)], [[images, *[None] * (x.rank - 1)]])
+    return OpSplits([Lane({0: 0}, {0: 0}, scale=scale)], [[images, *[None] * (x.rank - 1)]])
 
 
 @rule("CudnnRNNV3")
-def _cudnn_rnn(op: Op, *given: Fact) -> Flow:
+def _cudnn_rnn(op: Op, *given: TensorInfo) -> OpSplits:
     """Describe cuDNN's RNN, whose last two outputs are opaque and only for its backward op."""
     axis = state = int(op.attr("time_major"))
     cell = op.attr("rnn_mode") == b"lstm"
     inputs = {0: axis, 1: state, 4: 0} | ({2: state} if cell else {})
     lane = Lane(inputs, {0: axis, 1: state, 3: 0, 4: 0} | ({2: state} if cell else {}))
-    return Flow([lane], [[*given[0].shape[:2], None], *[given[1].shape] * (1 + cell)])
+    return OpSplits([lane], [[*given[0].shape[:2], None], *[given[1].shape] * (1 + cell)])
 
 
 @rule("CudnnRNNBackpropV3")
-def _cudnn_rnn_gradient(op: Op, *given: Fact) -> Flow:
+def _cudnn_rnn_gradient(op: Op, *given: TensorInfo) -> OpSplits:
     axis = state = int(op.attr("time_major"))
     cell = op.attr("rnn_mode") == b"lstm"
     inputs = {0: axis, 1: state, 4: 0, 5: axis, 6: state, 8: axis, 9: state, 11: 0, 12: 0}
     inputs |= dict.fromkeys([2, 7, 10] * cell, state)
     lane = Lane(inputs, {0: axis, 1: state, 2: state}, "Sum", linear=[8, 9, *[10] * cell])
-    return Flow([lane], [fact.shape for fact in given[:4]])
+    return OpSplits([lane], [fact.shape for fact in given[:4]])

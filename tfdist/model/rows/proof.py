@@ -17,7 +17,17 @@ from tfdist.model.rows import choices
 from tfdist.model.rows.choices import Choice, Need
 from tfdist.model.rows.graph import Graph, Op, Tensor
 from tfdist.model.rows.inference import MEASURES, infer, merged
-from tfdist.model.rows.layouts import SUM, Fact, Lane, Layout, Partial, Rows, join, named, same
+from tfdist.model.rows.layouts import (
+    SUM,
+    Lane,
+    Layout,
+    Partial,
+    Rows,
+    TensorInfo,
+    merge_infos,
+    same,
+    with_size_symbols,
+)
 from tfdist.model.rows.sizes import Size
 from tfdist.model.rows.work import is_product
 
@@ -25,7 +35,7 @@ from tfdist.model.rows.work import is_product
 @dataclass(eq=False)
 class Proof:
     graph: Graph
-    facts: dict[Tensor, Fact]
+    facts: dict[Tensor, TensorInfo]
     # For each op that has to run.
     choices: dict[Op, Choice] = field(default_factory=dict)
     # The ops that were given rows and cannot be cut along them. A loop maps to the op inside it
@@ -40,7 +50,7 @@ class Proof:
         return self.choices[tensor.op].made[tensor.op.outputs.index(tensor)]
 
 
-def prove(graph: Graph, inputs: Sequence[Fact]) -> Proof:
+def prove(graph: Graph, inputs: Sequence[TensorInfo]) -> Proof:
     """Return the proof of a graph's split, with whole outputs. `inputs` say which come as rows."""
     counts = [fact.layout.count for fact in inputs if isinstance(fact.layout, Rows)]
     kept_whole: set[Op] = set()
@@ -59,7 +69,7 @@ def can_exchange(tensor: Tensor) -> bool:
     return bool(dtype.is_floating or dtype.is_integer or dtype.is_bool)
 
 
-def changing(loop: Op) -> list[int]:
+def loop_carried_indices(loop: Op) -> list[int]:
     """Return the positions of the values that a loop's body replaces."""
     body = loop.bodies[1]
     return [index for index, given in enumerate(body.inputs) if body.outputs[index] is not given]
@@ -74,13 +84,15 @@ class _Analysis:
     def __init__(
         self,
         graph: Graph,
-        inputs: Sequence[Fact],
+        inputs: Sequence[TensorInfo],
         counts: Sequence[Size],
         kept_whole: set[Op],
         in_loop: bool,
     ) -> None:
         self._counts, self._kept_whole, self._in_loop = counts, kept_whole, in_loop
-        self.proof = Proof(graph, dict(zip(graph.inputs, map(named, inputs), strict=True)))
+        self.proof = Proof(
+            graph, dict(zip(graph.inputs, map(with_size_symbols, inputs), strict=True))
+        )
         self._lanes: dict[Op, Sequence[Lane]] = {}
         weight_shapes = {tensor.held.shape for tensor in graph.inputs if tensor.held}
         for op in graph.ops:
@@ -94,7 +106,7 @@ class _Analysis:
                 self.proof.facts[tensor] = _laid_out(fact, layout)
 
     @property
-    def outputs(self) -> list[Fact]:
+    def outputs(self) -> list[TensorInfo]:
         return self._facts(self.proof.graph.outputs)
 
     def propagate(self, results: Sequence[Layout | Need]) -> list[tuple[Tensor, Op | None]]:
@@ -125,13 +137,13 @@ class _Analysis:
                 stuck += [(tensor, by) for to, by in wanted.items() if to not in (made, Need.SHAPE)]
         return stuck
 
-    def _facts(self, tensors: Sequence[Tensor]) -> list[Fact]:
+    def _facts(self, tensors: Sequence[Tensor]) -> list[TensorInfo]:
         return [self.proof.facts[tensor] for tensor in tensors]
 
     def _may_split(self, op: Op) -> bool:
         return bool(self._counts) and op.is_pure and op not in self._kept_whole
 
-    def _plain(self, op: Op, given: list[Fact]) -> tuple[Choice, list[Fact]]:
+    def _plain(self, op: Op, given: list[TensorInfo]) -> tuple[Choice, list[TensorInfo]]:
         made, lanes = infer(op, given)
         if op.is_pure and made and all(fact.is_known for fact in made):
             return Choice([Need.NOTHING] * len(given), [None] * len(made)), made
@@ -145,7 +157,7 @@ class _Analysis:
             self._lanes[op] = lanes
             offers = layouts if has_rows else choices.new_rows(op, given, self._counts)
             choice = choices.on_rows(op, given, made, lanes, offers)
-            choice = choice or choices.on_terms(op, given, made, self._in_loop)
+            choice = choice or choices.on_partial_sums(op, given, made, self._in_loop)
         choice = choice or choices.whole(op)
         pairs = zip(layouts, choice.wanted, strict=True)
         # A variable is whole on every replica, so rows that are written to one are always gathered.
@@ -187,7 +199,7 @@ class _Analysis:
                 return choices.whole(op)
         return None
 
-    def _with_bodies(self, op: Op, given: list[Fact]) -> tuple[Choice, list[Fact]]:
+    def _with_bodies(self, op: Op, given: list[TensorInfo]) -> tuple[Choice, list[TensorInfo]]:
         attempt = self._loop if op.type == "While" else self._branches
         blocker: Op | None = op
         if self._may_split(op):
@@ -201,14 +213,16 @@ class _Analysis:
         return attempt(op, [replace(fact, layout=None) for fact in given], ())[:2]
 
     def _loop(
-        self, op: Op, given: list[Fact], counts: Sequence[Size]
-    ) -> tuple[Choice, list[Fact], Op | None]:
+        self, op: Op, given: list[TensorInfo], counts: Sequence[Size]
+    ) -> tuple[Choice, list[TensorInfo], Op | None]:
         """Analyse a while loop, widening the facts of its state until they reach a fixed point."""
-        moving = changing(op)
+        moving = loop_carried_indices(op)
         state = [fact if index in moving else _summed(fact) for index, fact in enumerate(given)]
         while True:
             body = _Analysis(op.bodies[1], state, counts, set(), in_loop=True)
-            joined = [join(*pair) or pair[0] for pair in zip(state, body.outputs, strict=True)]
+            joined = [
+                merge_infos(*pair) or pair[0] for pair in zip(state, body.outputs, strict=True)
+            ]
             if all(map(same, state, joined)):
                 break
             state = joined
@@ -224,12 +238,12 @@ class _Analysis:
         return choice, _leaving(op, state), _blocker(op, stuck, [given, body.outputs], layouts)
 
     def _branches(
-        self, op: Op, given: list[Fact], counts: Sequence[Size]
-    ) -> tuple[Choice, list[Fact], Op | None]:
+        self, op: Op, given: list[TensorInfo], counts: Sequence[Size]
+    ) -> tuple[Choice, list[TensorInfo], Op | None]:
         state = list(map(_summed, given[1:]))
         branches = [_Analysis(body, state, counts, set(), in_loop=True) for body in op.bodies]
         ends = [branch.outputs for branch in branches]
-        joined = [join(*pair) or pair[0] for pair in zip(*ends, strict=True)]
+        joined = [merge_infos(*pair) or pair[0] for pair in zip(*ends, strict=True)]
         layouts = [fact.layout for fact in joined]
         stuck = [each for branch in branches for each in branch.propagate(layouts)]
         wanted: list[Layout | Need] = [None, *(fact.layout for fact in state)]
@@ -237,7 +251,7 @@ class _Analysis:
         return choice, _leaving(op, joined), _blocker(op, stuck, ends, layouts)
 
 
-def _laid_out(fact: Fact, layout: Layout) -> Fact:
+def _laid_out(fact: TensorInfo, layout: Layout) -> TensorInfo:
     if layout is None and fact.layout is None:
         return fact
     shape = fact.shape
@@ -246,19 +260,21 @@ def _laid_out(fact: Fact, layout: Layout) -> Fact:
     return replace(fact, shape=shape, layout=layout)
 
 
-def _summed(fact: Fact) -> Fact:
+def _summed(fact: TensorInfo) -> TensorInfo:
     return replace(fact, layout=None) if isinstance(fact.layout, Partial) else fact
 
 
-def _leaving(op: Op, facts: Sequence[Fact]) -> list[Fact]:
+def _leaving(op: Op, facts: Sequence[TensorInfo]) -> list[TensorInfo]:
     pairs = zip(op.outputs, facts, strict=True)
-    return [named(replace(fact, shape=merged(tensor, fact.shape))) for tensor, fact in pairs]
+    return [
+        with_size_symbols(replace(fact, shape=merged(tensor, fact.shape))) for tensor, fact in pairs
+    ]
 
 
 def _blocker(
     op: Op,
     stuck: Sequence[tuple[Tensor, Op | None]],
-    sources: Sequence[Sequence[Fact]],
+    sources: Sequence[Sequence[TensorInfo]],
     layouts: Sequence[Layout],
 ) -> Op | None:
     """Return what keeps a loop or branch from being cut. `sources` are joined into its outputs."""
@@ -275,7 +291,7 @@ def _blocker(
     return None
 
 
-def _has_rows(fact: Fact, rows: Any) -> bool:
+def _has_rows(fact: TensorInfo, rows: Any) -> bool:
     size = fact.shape[rows.axis] if fact.shape and rows.axis < fact.rank else None
     return fact.layout == rows or bool(size and size.over(rows.count * Size(rows.outer)))
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 
-from tfdist.model.rows.layouts import Fact, Flow, Lane
+from tfdist.model.rows.layouts import Lane, OpSplits, TensorInfo
 from tfdist.model.rows.sizes import ONE, Size
 from tfdist.model.rows.values import broadcast_size, is_never_one
 
 # Takes the op and what is known of its inputs, all of which have a known rank.
-Rule = Callable[..., Flow | None]
+Rule = Callable[..., OpSplits | None]
 RULES: dict[str, Rule] = {}
 
 Labels = Sequence[Hashable | None]
@@ -24,13 +24,13 @@ def rule(types: str) -> Callable[[Rule], Rule]:
 
 
 def labelled(
-    given: Sequence[Fact],
+    given: Sequence[TensorInfo],
     inputs: Sequence[Labels],
     outputs: Sequence[Labels],
     reduction: str | None = None,
     broadcasts: Collection[Hashable] = (),
     mixed: Collection[Hashable] = (),
-) -> Flow:
+) -> OpSplits:
     """Describe an op as einsum does: axes with one label are one lane, and None is no lane.
 
     `broadcasts` are the labels on which a size of 1 stretches. `mixed` ones give only sizes.
@@ -55,19 +55,19 @@ def labelled(
         repeated = any(list(labels).count(label) > 1 for labels in outputs)
         if sure and found and not repeated and (len(made) == len(outputs) or reduction):
             lanes.append(Lane(dict(found), made, reduction, linear=[found[0][0]]))
-    return Flow(lanes, [[sizes.get(label) for label in labels] for labels in outputs])
+    return OpSplits(lanes, [[sizes.get(label) for label in labels] for labels in outputs])
 
 
-def from_end(fact: Fact, skipped: int = 0) -> list[Hashable]:
+def from_end(fact: TensorInfo, skipped: int = 0) -> list[Hashable]:
     return list(range(skipped - fact.rank, 0))
 
 
-def constant_axes(argument: Fact, rank: int) -> list[int] | None:
+def constant_axes(argument: TensorInfo, rank: int) -> list[int] | None:
     axes = argument.integers()
     return None if axes is None else [axis % max(rank, 1) for axis in axes]
 
 
-def dimensions(argument: Fact) -> list[Size | None] | None:
+def dimensions(argument: TensorInfo) -> list[Size | None] | None:
     """Return the entries of a shape argument, where at least their number is known."""
     count = argument.shape[0].constant if argument.rank == 1 else None
     return argument.sizes() or (None if count is None else [None] * count)

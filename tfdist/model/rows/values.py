@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.model.rows.graph import Op
-from tfdist.model.rows.layouts import Fact, size_array
+from tfdist.model.rows.layouts import TensorInfo, size_array
 from tfdist.model.rows.sizes import ANY_ROWS, MINUS_ONE, ONE, ZERO, Size, product
 
 _MOST_ENTRIES = 32
@@ -32,7 +32,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def values_of(op: Op, given: Sequence[Fact], made: Sequence[Fact]) -> Sequence[Any]:
+def values_of(op: Op, given: Sequence[TensorInfo], made: Sequence[TensorInfo]) -> Sequence[Any]:
     """Return an array of sizes for each output, or nothing. `made` has the outputs' shapes."""
     if not op.outputs or op.outputs[0].dtype not in _TRACKED:
         return ()
@@ -51,11 +51,11 @@ def values_of(op: Op, given: Sequence[Fact], made: Sequence[Fact]) -> Sequence[A
     if op.type in _ARITHMETIC:
         return [_each(lambda a, b: _calculate(op.type, a, b), *arrays)]
     if op.type == "BroadcastArgs":
-        return [size_array(broadcast([list(each) for each in arrays]))]
+        return [size_array(broadcast_shapes([list(each) for each in arrays]))]
     return _rearranged(op, arrays, [fact.integers() for fact in given], shape)
 
 
-def broadcast(shapes: Sequence[Sequence[Size | None]]) -> list[Size | None]:
+def broadcast_shapes(shapes: Sequence[Sequence[Size | None]]) -> list[Size | None]:
     rank = max(map(len, shapes))
     columns = zip(*([*[ONE] * (rank - len(shape)), *shape] for shape in shapes), strict=True)
     return [broadcast_size(column) for column in columns]
@@ -97,7 +97,7 @@ def _constants(array: Any) -> np.ndarray:
     return size_array([Size(int(each)) for each in np.ravel(array)]).reshape(np.shape(array))
 
 
-def _entries(fact: Fact) -> Any:
+def _entries(fact: TensorInfo) -> Any:
     if fact.value is not None or fact.shape is None or fact.elements > _MOST_ENTRIES:
         return fact.value
     shape = [size.constant for size in fact.shape]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tfdist.model.rows.graph import Op
-from tfdist.model.rows.layouts import Fact
+from tfdist.model.rows.layouts import TensorInfo
 
 _PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv2D", "Conv3D", "DepthwiseConv", "CudnnRNN")
 # These only give their input another shape.
@@ -17,7 +17,7 @@ def is_product(op: Op) -> bool:
     return op.type.startswith(_PRODUCTS)
 
 
-def operations(op: Op, given: Sequence[Fact], made: Sequence[Fact]) -> int:
+def operations(op: Op, given: Sequence[TensorInfo], made: Sequence[TensorInfo]) -> int:
     """Estimate a product's floating-point operations, or the elements that another op touches."""
     if op.type in _VIEWS:
         return 0

@@ -17,7 +17,11 @@ from tfdist.errors import warn
 from tfdist.model.internals import all_layers
 from tfdist.model.state import state_of
 from tfdist.training.checkpoints import values
-from tfdist.training.checkpoints.mentions import library_attributes, mentioned_by, user_functions
+from tfdist.training.checkpoints.mentions import (
+    library_attributes,
+    referenced_objects,
+    user_functions,
+)
 from tfdist.training.checkpoints.values import MISSING, Decoder, Encoder, Unrestorable
 
 # Attributes that change during a callback's own setup, which runs again on resuming.
@@ -39,7 +43,7 @@ class CallbackState:
     def __init__(self, model: keras.Model, callbacks: Sequence[stock.Callback]) -> None:
         self._model, functions = model, user_functions(callbacks)
         self.runs_users_code = bool(functions)
-        self.mentioned = mentioned_by(functions)
+        self.mentioned = referenced_objects(functions)
         self._owners: dict[str, dict[str, Any]] = {}
         self._set_up: set[tuple[str, str]] = set()
         self._of_library: set[tuple[str, str]] = set()

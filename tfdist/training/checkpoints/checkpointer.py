@@ -137,7 +137,7 @@ class Checkpointer(LoopHooks):
             return super().steps_allowed()
         return every - self.at.total_steps % every
 
-    def after_run(self, done: int, logs: dict[str, Any], last: bool) -> None:
+    def after_chunk(self, done: int, logs: dict[str, Any], last: bool) -> None:
         at = self.at
         if at.stage == "validation":
             return
@@ -174,7 +174,9 @@ class Checkpointer(LoopHooks):
         }
         readers = [reader]
         if self._call.sharded:
-            readers = team.consult("saving", reader, lambda all: [all] + [None] * (team.size - 1))
+            readers = team.gather_and_scatter(
+                "saving", reader, lambda all: [all] + [None] * (team.size - 1)
+            )
         if folder is None:
             return
         position = vars(at) | {
@@ -224,7 +226,7 @@ class Checkpointer(LoopHooks):
         for runner, name in ((self._validation, "validation"), (self._training, "training")):
             if runner:
                 mark = Bookmark(**(readers.get(name) or {"samples": []}))
-                with call.team.alone():
+                with call.team.without_stall_timeout():
                     runner.feed.resume(mark)
                 if mark.differs:
                     self._refuse_resume(
@@ -264,7 +266,7 @@ class Checkpointer(LoopHooks):
                 variable.store(stored)  # the engine reads it when it gives the variable memory
             else:
                 variable.assign(np.asarray(stored, keras.backend.standardize_dtype(variable.dtype)))
-        self._call.align(self._training)
+        self._call.broadcast_state(self._training)
         model.stop_training = self.at.stop_training
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfdist.packing import alike
-from tfdist.training.checkpoints.program import (
-    Program,
+from tfdist.training.checkpoints.fingerprint import (
+    StepFingerprint,
     calls_python,
     changed_condition,
     program_difference,
@@ -26,7 +26,7 @@ def fact_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | No
     return None
 
 
-def trace_difference(then: Program | None, now: Program | None) -> str | None:
+def trace_difference(then: StepFingerprint | None, now: StepFingerprint | None) -> str | None:
     """Describe how two traces differ. Return None if they match or cannot be compared."""
     if then is None or now is None or changed_condition(then, now):
         return None

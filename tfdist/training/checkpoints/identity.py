@@ -14,7 +14,7 @@ from tfdist.model.state import describe_model
 from tfdist.packing import Summary, fingerprint, summarize
 from tfdist.training.arguments import Arguments
 from tfdist.training.call import Call
-from tfdist.training.checkpoints.program import Program, trace_program
+from tfdist.training.checkpoints.fingerprint import StepFingerprint, trace_program
 from tfdist.training.checkpoints.settings import read_settings
 from tfdist.training.runner import Runner
 
@@ -49,7 +49,7 @@ def identify(
     has_checksum = saved is not None and "arrays" not in saved["identity"]
     data: Any = _checksum(source) if has_checksum else None
     if isinstance(source, ShardedSource):
-        own = source.alone()
+        own = source.local_source()
         rows = own.rows if isinstance(own, ArraySource) and source.has_rows else None
         by_rank = call.team.gather("describing its data", (rows, has_checksum and _checksum(own)))
         facts |= {f"the number of rows on rank {n}": each[0] for n, each in enumerate(by_rank)}
@@ -65,17 +65,16 @@ def identify(
         for name, variable in training.step.extra_variables.items()
         if name.startswith("untracked")
     )
-    # JAX draws for the global batch, however it is split.
+    # Both backends draw for the global batch, on any number of devices.
     draws = "JAX"
     if plan.backend == "tensorflow":
-        devices = f"{plan.replicas} device{'s' * (plan.replicas > 1)}"
-        draws = f"TensorFlow with {devices} and XLA {'on' if plan.xla else 'off'}"
-    if plan.micro_batch_size:
+        draws = f"TensorFlow with XLA {'on' if plan.xla else 'off'}"
+    elif plan.micro_batch_size:
         draws += f" in micro-batches of {plan.micro_batch_size} rows"
     arrays = _summaries(call, "training", source)
     arrays |= _summaries(call, "validation", validation.source) if validation else {}
-    with call.team.alone():
-        program = None if call.team.rank else program_of(call.model, training)
+    with call.team.without_stall_timeout():
+        program = None if call.team.rank else fingerprint_step(call.model, training)
     identity = {
         "seed": seed,
         "model": describe_model(call.model, "train"),
@@ -93,7 +92,7 @@ def runs_eagerly(runner: Runner) -> bool:
     return runner.supervisor.facts.traits.eager is not None
 
 
-def program_of(model: keras.Model, training: Runner) -> Program | None:
+def fingerprint_step(model: keras.Model, training: Runner) -> StepFingerprint | None:
     """Return the training step's fingerprint, or None if it runs eagerly.
 
     An eager step is not traced: its Python may need concrete values, or keep what it is given.
@@ -106,9 +105,9 @@ def _summaries(call: Call, purpose: str, source: Source) -> dict[str, list[Summa
         own = source.table.arrays() if isinstance(source, ArraySource) else None
         if own is None or call.team.rank:
             return {}
-        with call.team.alone():
+        with call.team.without_stall_timeout():
             return {f"the {purpose} data": list(map(summarize, own))}
-    part = source.alone()
+    part = source.local_source()
     arrays = part.table.arrays() if isinstance(part, ArraySource) and source.has_rows else []
     by_rank = call.team.gather("describing its data", list(map(summarize, arrays)))
     return {f"the {purpose} data of rank {n}": each for n, each in enumerate(by_rank) if each}

@@ -26,7 +26,7 @@ def user_functions(callbacks: Iterable[Callback]) -> list[FunctionType]:
     return found
 
 
-def mentioned_by(functions: Iterable[FunctionType]) -> dict[str, Any]:
+def referenced_objects(functions: Iterable[FunctionType]) -> dict[str, Any]:
     """Return the functions' globals and closure contents by name, following same-module helpers."""
     found: dict[str, Any] = {}
     pending = list(dict.fromkeys(functions))

@@ -56,7 +56,7 @@ class Storage:
 
 def open_storage(given: Arguments, team: Team, at_end: ExitStack) -> Storage:
     """Lock the checkpoint folder until `at_end` closes, and find the checkpoint to resume from."""
-    with team.alone():
+    with team.without_stall_timeout():
         storage = _open(given, at_end) if team.rank == 0 else Storage()
     names = "saves", "every", "anyway", "saved", "source", "identities"
     shared = {name: getattr(storage, name) for name in names}
@@ -95,7 +95,9 @@ def require_same_run(storage: Storage, identity: dict[str, Any], epochs: int) ->
             f"{storage.source} is from a run that {end} after epoch {begun}, so it is loaded and "
             f"nothing is trained. If that is not meant, {_AFRESH}."
         )
-    if saved["draws"] != identity["draws"] and identity["draws"]:
+    # Format 1 names the device count. Its draws on one device are those of today on any number.
+    drawn = (saved["draws"] or "").replace("with 1 device and", "with")
+    if identity["draws"] and identity["draws"] != drawn:
         warn(
             f"The model has random layers, and was saved on {saved['draws']}. On "
             f"{identity['draws']} they draw other numbers, so the run will not end exactly as an "

@@ -14,15 +14,15 @@ from typing import Any
 
 import keras
 
-from tfdist.model.calls import Mode, compile_marks, same_objects
+from tfdist.model.calls import Mode, retrace_keys, same_objects
 from tfdist.model.internals import each_replaced
 from tfdist.model.state import build_eagerly, describe_model
 from tfdist.training.call import Call
 from tfdist.training.checkpoints.callback_state import CallbackState
 from tfdist.training.checkpoints.compile_arguments import CompileArguments
 from tfdist.training.checkpoints.differences import fact_difference, trace_difference
-from tfdist.training.checkpoints.identity import program_of, runs_eagerly
-from tfdist.training.checkpoints.program import Program
+from tfdist.training.checkpoints.fingerprint import StepFingerprint
+from tfdist.training.checkpoints.identity import fingerprint_step, runs_eagerly
 from tfdist.training.checkpoints.settings import Settings, read_settings, write_settings
 from tfdist.training.runner import Runner
 
@@ -34,13 +34,13 @@ class _Traces:
     """The traces of one of the model's steps, since it was last compiled."""
 
     def __init__(self, model: keras.Model, mode: Mode, values: Mapping[int, Any]) -> None:
-        self.marks = compile_marks(model, mode)
+        self.marks = retrace_keys(model, mode)
         # By batch size, oldest first: the result of `StepState._values` when it was traced.
         self.values = dict(values)
         # The batch sizes that have run in this process.
         self.rows: set[int] = set()
         # The training step's fingerprint. Until the step has run, it is the saved run's.
-        self.program: Program | None = None
+        self.program: StepFingerprint | None = None
 
 
 class StepState:
@@ -71,7 +71,7 @@ class StepState:
         self._restored: list[Any] = []
         self._unmade: str | None = None
         for mode, runner in runners.items():
-            for name, around in (("run", self._run), ("follow_model", self._follow_model)):
+            for name, around in (("run", self._run), ("rebuild_if_stale", self._rebuild_if_stale)):
                 replaced = each_replaced([runner.supervisor], name, partial(around, mode))
                 call.at_end.enter_context(replaced)
 
@@ -82,7 +82,7 @@ class StepState:
             self._build("train")
         traces = {mode: self._current(mode) for mode in self._runners}
         if is_new and self._call.team.rank == 0:
-            traces["train"].program = program_of(model, self._runners["train"])
+            traces["train"].program = fingerprint_step(model, self._runners["train"])
         recompiled = not same_objects(compiled_with(model), self._first)
         settings, program = read_settings(model), traces["train"].program
         changed, latest = self._changed(settings), None
@@ -138,23 +138,23 @@ class StepState:
         with self._as_when_traced(values):
             return run(attempt, rows, *more)
 
-    def _follow_model(self, mode: Mode, follow_model: Callable[[], bool]) -> bool:
+    def _rebuild_if_stale(self, mode: Mode, rebuild_if_stale: Callable[[], bool]) -> bool:
         traces = self._current(mode)
         first = None if traces.rows else next(iter(traces.values.values()), None)
         with self._as_when_traced(first):
-            followed = follow_model()
-        traces.marks = compile_marks(self._model, mode)  # it may have made Keras's function
+            followed = rebuild_if_stale()
+        traces.marks = retrace_keys(self._model, mode)  # it may have made Keras's function
         return followed
 
     def _current(self, mode: Mode) -> _Traces:
-        if not same_objects(compile_marks(self._model, mode), self._traces[mode].marks):
+        if not same_objects(retrace_keys(self._model, mode), self._traces[mode].marks):
             self._traces[mode] = _Traces(self._model, mode, {})
         return self._traces[mode]
 
     def _build(self, mode: Mode) -> None:
         """Make the step, and the variables that the model lacks after `compile`."""
         runner, self._built_for = self._runners[mode], compiled_with(self._model)
-        runner.follow_model()
+        runner.rebuild_if_stale()
         if runs_eagerly(runner):
             build_eagerly(self._model, mode, runner.source.example)
 
@@ -164,7 +164,10 @@ class StepState:
         Skipped if no fingerprint was saved and no user code runs, as nothing else changes the step.
         """
         if traces.program or self._callbacks.runs_users_code:
-            then, traces.program = traces.program, program_of(self._model, self._runners["train"])
+            then, traces.program = (
+                traces.program,
+                fingerprint_step(self._model, self._runners["train"]),
+            )
             if difference := trace_difference(then, traces.program):
                 self._refuse_resume(difference)
 
@@ -221,4 +224,4 @@ class StepState:
 
 def compiled_with(model: keras.Model) -> list[Any]:
     """Return the objects that `compile` replaces, along with their variables."""
-    return compile_marks(model, "train")[:2]
+    return retrace_keys(model, "train")[:2]

@@ -16,7 +16,7 @@ from tfdist.hardware.description import Hardware
 from tfdist.model.refusal import model_errors
 from tfdist.planning.decide import decide
 from tfdist.planning.facts import Facts, Request
-from tfdist.planning.forecast import layout_of
+from tfdist.planning.forecast import memory_model_of
 from tfdist.planning.plan import Plan
 from tfdist.planning.plan_checks import retry_obstacle
 from tfdist.planning.strategy import choose_strategy, strategy_obstacle
@@ -29,7 +29,7 @@ _ESTIMATED = "Memory is an estimate, because"
 
 
 @dataclass(frozen=True)
-class Answer:
+class CompiledEstimate:
     facts: Facts
     plan: Plan
     # The bytes that one device needs, or None if the compiler gave no figure.
@@ -50,39 +50,43 @@ class Compiler:
             )
         self._is_available = installed and query.compiler is not False
 
-    def ask(self, hardware: Hardware, facts: Facts, plan: Plan, device: Device | None) -> Answer:
+    def ask(
+        self, hardware: Hardware, facts: Facts, plan: Plan, device: Device | None
+    ) -> CompiledEstimate:
         """Compile for the plan's peak memory, shrinking micro-batches as `fit` would if needed."""
         if not self._is_available or hardware.reached != "GPU":
-            return Answer(facts, plan)
-        room, estimate = hardware.device_memory, layout_of(plan, facts).memory(1)
+            return CompiledEstimate(facts, plan)
+        room, estimate = hardware.device_memory, memory_model_of(plan, facts).memory(1)
         if room and estimate.weights + estimate.optimizer > room:  # this part is exact already
-            return Answer(facts, plan)
+            return CompiledEstimate(facts, plan)
         if obstacle := self._obstacle(plan, device):
-            return Answer(facts, plan, notes=(f"{_ESTIMATED} {obstacle}.",))
+            return CompiledEstimate(facts, plan, notes=(f"{_ESTIMATED} {obstacle}.",))
         assert device is not None
         try:
             return self._halving(hardware, facts, plan, device)
         # JAX raises a RuntimeError for whatever XLA or its plugin refuses.
         except model_errors(TfdistError, RuntimeError) as error:
             cause = " ".join(str(error).split())[:300]
-            return Answer(facts, plan, notes=(f"{_ESTIMATED} compiling failed: {cause}",))
+            return CompiledEstimate(facts, plan, notes=(f"{_ESTIMATED} compiling failed: {cause}",))
 
-    def _halving(self, hardware: Hardware, facts: Facts, plan: Plan, device: Device) -> Answer:
+    def _halving(
+        self, hardware: Hardware, facts: Facts, plan: Plan, device: Device
+    ) -> CompiledEstimate:
         request = Request(keep=plan.topology)
         while True:
             peak = self._peak(plan, device)
             rows = plan.micro_batch_size or plan.rows_a_device(facts.rows)
             fits = peak <= (hardware.device_memory or peak)
             if fits or retry_obstacle(facts, request, plan, rows):
-                return Answer(facts, plan, peak)
+                return CompiledEstimate(facts, plan, peak)
             fewer = replace(facts, ran_out_at=rows)
             smaller = decide(hardware, fewer, request)
             if not smaller.micro_batch_size:
-                return Answer(facts, plan, peak)
+                return CompiledEstimate(facts, plan, peak)
             facts, plan = fewer, smaller
 
     def _peak(self, plan: Plan, device: Device) -> int:
-        from tfdist.engines.mesh.absent import absent_gpus, without_driver
+        from tfdist.engines.mesh.absent import compile_only_gpus, without_driver
         from tfdist.engines.mesh.steps import peak_bytes
         from tfdist.training.planner.dry_run import DryRun
 
@@ -97,7 +101,7 @@ class Compiler:
             "train",
             self._example,
             self._query.run.batch_size,
-            absent_gpus(device, plan.replicas),
+            compile_only_gpus(device, plan.replicas),
             sharded=plan.strategy == "sharded",
             micro_batch_size=plan.micro_batch_size,
         )

@@ -29,7 +29,7 @@ from tfdist.planning.facts import Facts, Request, StepTraits
 from tfdist.planning.forecast import (
     RunSize,
     forecast_memory,
-    layout_of,
+    memory_model_of,
     with_bill,
     with_estimate,
     with_notes,
@@ -41,11 +41,11 @@ from tfdist.planning.splitting import SplitFacts
 from tfdist.training import arguments
 from tfdist.training.call import hardware_for
 from tfdist.training.inspection import complete_facts, inspect_model, with_profile
-from tfdist.training.planner.compiling import Answer, Compiler
-from tfdist.training.planner.made_up import made_up_rows
+from tfdist.training.planner.compiling import CompiledEstimate, Compiler
+from tfdist.training.planner.dummy_batches import dummy_batches
 from tfdist.training.planner.query import Query
 from tfdist.training.planner.timing import Timing, probe_device, time_steps
-from tfdist.training.planner.twin import twin_of
+from tfdist.training.planner.twin import shallow_copy
 
 # Seconds of pure arithmetic. A longer step is timed on fewer rows, and a longer row not at all.
 _SHORT_STEP, _LONGEST_STEP = 1.5, 5.0
@@ -78,7 +78,7 @@ def plan_machines(
     """Return a plan for each machine. `example` holds real rows in NumPy, or one is made up."""
     compiled = isinstance(model, keras.Model) and model.compiled
     arguments.check_model(model, "fit" if compiled else "plan")  # its other errors concern `fit`
-    examples: Iterable[Batch] = [example] if example else made_up_rows(model, input_shape)
+    examples: Iterable[Batch] = [example] if example else dummy_batches(model, input_shape)
     python_seed = random.getstate()
     try:
         return _plan_each(_study(model, examples, query.run), query)
@@ -103,11 +103,11 @@ def _study(model: keras.Model, examples: Iterable[Batch], run: RunSize) -> _Subj
     first = None
     for example in examples:
         with _building_for(model):
-            twin = twin_of(model)
+            twin = shallow_copy(model)
             build_optimizer(twin)
         facts = inspect_model(twin, "train", example, example.rows, _evident_traits(twin))
         # The bound was for the example's rows, and a plan gives the exact figure anyway.
-        facts = replace(facts, rows=run.batch_size, generous_bytes=math.inf)
+        facts = replace(facts, rows=run.batch_size, high_memory_estimate=math.inf)
         subject = _Subject(twin, example, with_profile(facts, twin, "train", example))
         if subject.facts.profile_obstacle is None:
             return subject
@@ -184,7 +184,7 @@ def _decided(
 
 
 def _memory(
-    subject: _Subject, query: Query, hardware: Hardware, answer: Answer, name: str
+    subject: _Subject, query: Query, hardware: Hardware, answer: CompiledEstimate, name: str
 ) -> Forecast:
     facts, plan, notes = answer.facts, answer.plan, list(answer.notes)
     if (obstacle := facts.profile_obstacle) and answer.peak is None:
@@ -220,7 +220,7 @@ def _timed(
         device = probe_device(plan.devices[0], facts.footprint.compute_dtype)
         if is_cpu(plan.devices[0]):  # logical devices share the cores
             device = replace(device, tflops_float32=device.tflops_float32 / plan.replicas)
-        work = step_work(layout_of(plan, facts), rows, plan.micro_batch_size)
+        work = step_work(memory_model_of(plan, facts), rows, plan.micro_batch_size)
         row_seconds = work.flops / (1e12 * device.tflops_float32) / rows
         if row_seconds * min(rows, plan.replicas) > _LONGEST_STEP:
             note = "A step is too long to time, so the estimate rests on a timed matrix product."

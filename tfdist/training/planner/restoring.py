@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from tfdist.engines.interrupts import uninterrupted
-from tfdist.model.lazy import lies_in_parts, stow
+from tfdist.model.lazy import is_sharded, make_lazy
 from tfdist.model.unallocated import is_lazy
 
 
@@ -37,7 +37,7 @@ def _restorer(variable: keras.Variable) -> Callable[[], None]:
 
     def restore() -> None:
         if stand_in is not None and variable._value is stand_in:  # it was given memory in place
-            stow(variable, None)
+            make_lazy(variable, None)
         if held is not None:
             from tfdist.model.lazy_tf import allocate
 
@@ -64,4 +64,4 @@ def _host_copy(variable: keras.Variable) -> Any:
         from tfdist.engines.mesh.state import is_split
 
         return variable.numpy() if is_split(variable) else None
-    return variable.numpy() if lies_in_parts(variable) else None
+    return variable.numpy() if is_sharded(variable) else None

@@ -23,7 +23,7 @@ from tfdist.planning.forecast import RunSize
 from tfdist.planning.plan import Plan, Range
 from tfdist.training.arguments import Arguments
 from tfdist.training.call import Call
-from tfdist.training.planner.made_up import repeated
+from tfdist.training.planner.dummy_batches import repeated
 from tfdist.training.planner.restoring import restoring
 from tfdist.training.runner import Runner
 

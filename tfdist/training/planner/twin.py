@@ -13,7 +13,7 @@ from tfdist.errors import InputError
 from tfdist.model.internals import loss_weights, methods_replaced
 
 
-def twin_of(model: keras.Model) -> keras.Model:
+def shallow_copy(model: keras.Model) -> keras.Model:
     """Return a shallow copy of the model that shares its variables and any built compile state."""
     twin, attributes = object.__new__(type(model)), dict(vars(model))
     for name, value in attributes.items():

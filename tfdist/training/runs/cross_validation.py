@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from tfdist.cluster.joining import join
-from tfdist.data.arrays import read_table
+from tfdist.data.arrays import read_arrays
 from tfdist.data.batch import Batch
 from tfdist.data.convert import take_rows
 from tfdist.data.folds import Fold, folds_for, group_numbers
@@ -93,7 +93,7 @@ def cross_validate(
     _check(build, data, callbacks)
     check_counts(0, seed=arguments.get("seed"))
     check_validation(arguments.get("validation_split"), 1)
-    table, seed = read_table(data, ""), int(arguments.get("seed") or 0)
+    table, seed = read_arrays(data, ""), int(arguments.get("seed") or 0)
     team = join(keras.backend.backend()).team
     with team.call():  # an unseeded splitter would cut different folds on each rank
         folds = team.from_chief("cutting folds", folds_for(cv, table.rows, data.y, groups, seed))

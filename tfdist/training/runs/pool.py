@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import keras
 
 from tfdist.data.resident import SharedTables
-from tfdist.engines.workers import Turns, Worker
+from tfdist.engines.workers import PythonLock, Worker
 from tfdist.model.state import state_of
 from tfdist.planning.plan import Topology
 from tfdist.training.runs.run import Run
@@ -41,7 +41,7 @@ class _Running(NamedTuple):
 class Pool:
     def __init__(self, topologies: Sequence[Topology], shared_variables: Collection[int]) -> None:
         self._free, self._shared_variables = list(topologies), shared_variables
-        self._turns, self._tables = Turns(), SharedTables()
+        self._turns, self._tables = PythonLock(), SharedTables()
         self._running: dict[int, _Running] = {}
         self._ended: queue.SimpleQueue[tuple[int, Outcome]] = queue.SimpleQueue()
         self.terminated = False

@@ -12,13 +12,13 @@ import keras
 from tfdist.cluster.joining import join, joined_hardware
 from tfdist.cluster.team import Team
 from tfdist.data.bookmark import global_generators, set_global_generators
-from tfdist.errors import RunsFailed, act_on
+from tfdist.errors import RunsFailed, warn_or_raise
 from tfdist.model.state import state_of
 from tfdist.planning.job_checks import check_job
 from tfdist.planning.machine_checks import check_machine
 from tfdist.planning.strategy import one_device_each
 from tfdist.training import arguments
-from tfdist.training.alignment import align
+from tfdist.training.alignment import broadcast_state
 from tfdist.training.loop_hooks import deferring_sigterm
 from tfdist.training.progress import RunsProgress
 from tfdist.training.runs import transfer
@@ -39,7 +39,7 @@ def run_all(runs: Sequence[Run], verbose: int | str, max_parallel: int | None) -
     team, hardware = join(backend).team, joined_hardware(backend)
     with team.call():
         verbose = arguments.verbosity(verbose, team)
-        act_on(check_machine(hardware) + check_job(hardware))
+        warn_or_raise(check_machine(hardware) + check_job(hardware))
         pool = Pool(one_device_each(hardware)[:max_parallel], shared_variables(runs))
         seeds = _agree_on_start(team, runs)
         devices = sum(team.gather("counting its devices", pool.free))
@@ -70,7 +70,9 @@ def _agree_on_start(team: Team, runs: Sequence[Run]) -> list[int]:
     fix = "Pass the same runs on every rank."
     team.require_same("the runs", {"their number": len(runs)}, fix)
     states = [state_of(run.model, "train") for run in runs]
-    align(team, {f"{n} of run {i}": v for i, state in enumerate(states) for n, v in state.items()})
+    broadcast_state(
+        team, {f"{n} of run {i}": v for i, state in enumerate(states) for n, v in state.items()}
+    )
     given = [run.arguments.get("seed") for run in runs]
     seeds = [random.getrandbits(32) if seed is None else int(seed) for seed in given]
     return list(team.from_chief("choosing seeds", seeds))

@@ -155,7 +155,7 @@ class StepGraph:
         return trace(prepare, [tf.TensorSpec(t.shape, t.dtype) for t in self._arguments])
 
     def _device_function(self, sizes: tuple[Any, ...]) -> Callable[..., Any]:
-        scratch = list(map(_hollow, self.variables))
+        scratch = list(map(_shape_only_variable, self.variables))
         written = set(map(id, self.written))
 
         def step(*arguments: tf.Tensor) -> list[tf.Tensor]:
@@ -221,7 +221,7 @@ def _dtype_of(variable: Any) -> tf.DType:
     return tf.as_dtype(variable.dtype)
 
 
-def _hollow(like: Any) -> tf.Variable:
+def _shape_only_variable(like: Any) -> tf.Variable:
     """Make a variable on untouched memory pages, since XLA needs only its shape."""
     dtype, shape = _dtype_of(like), list(like.shape)
     with tf.device("CPU:0"):

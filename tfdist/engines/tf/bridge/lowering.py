@@ -14,13 +14,13 @@ from tfdist.data.batch import Batch
 from tfdist.engines.mesh.mesh import Mesh
 from tfdist.engines.tf.bridge.draws import stateless_draws
 from tfdist.engines.tf.bridge.graph import Prepared, StepGraph
-from tfdist.engines.tf.bridge.rewrites import rewrites_for, spread
+from tfdist.engines.tf.bridge.rewrites import rewrites_for, shard_rows
 from tfdist.engines.tf.programs import (
     Signatures,
     Specs,
     batch_from,
+    drop_none_logs,
     nesting_of,
-    present,
     rows_of,
     trace,
 )
@@ -28,7 +28,7 @@ from tfdist.engines.tf.replicas.batch_norm import statistics_by_micro_batch
 from tfdist.engines.tf.replicas.kernels import HALVES
 from tfdist.engines.tf.replicas.launching import Launch
 from tfdist.engines.tf.replicas.lowering import Target
-from tfdist.engines.tf.replicas.mirrored import Mirrored
+from tfdist.engines.tf.replicas.mirrored import MirroredReplicas
 from tfdist.engines.tf.replicas.program import Arrangement, Program
 from tfdist.engines.tf.replicas.tracing import Owners, Trace, arrays_by_row
 from tfdist.engines.tf.replicas.windows import ReplicaPosition, ceiling
@@ -37,7 +37,7 @@ from tfdist.errors import InputError
 from tfdist.model.calls import Mode, keras_step
 from tfdist.model.internals import all_layers, without_cudnn_rnns
 from tfdist.model.lazy import lazy
-from tfdist.model.lazy_tf import held
+from tfdist.model.lazy_tf import tf_variable_of
 from tfdist.model.state import state_of
 from tfdist.model.watching import calls_watched
 
@@ -121,7 +121,10 @@ class LoweredStep:
             model = self._model()
             listed = [*state_of(model, "train").values()]
             by_handle = {id(each.handle): each for each in used}
-            by_handle |= {id(getattr(held(v), "values", [held(v)])[0].handle): v for v in listed}
+            by_handle |= {
+                id(getattr(tf_variable_of(v), "values", [tf_variable_of(v)])[0].handle): v
+                for v in listed
+            }
             self._graphs[key] = StepGraph(function, by_handle, owners.of)
         return self._graphs[key]
 
@@ -146,7 +149,7 @@ class LoweredStep:
             whole = Trace(model, self._mode, like, traced, xla=True)
         # Not on a GPU, which would lose its tensor cores.
         widened = {"cpu": (tf.float16,), "tpu": HALVES}.get(self._mesh.platform, ())
-        target = Target(widened=widened, spread=spread)
+        target = Target(widened=widened, spread=shard_rows)
         proof = whole.proof(specs, rows, arrays_by_row(specs, static=True))
         program = Program(
             whole, proof, Arrangement(target=target, in_micro_batches=True), whole.arguments
@@ -157,13 +160,13 @@ class LoweredStep:
             launch = Launch(
                 program, whole, dict(zip(whole.arguments, arrays, strict=True)), (), at, None
             )
-            return self._results(whole.results(Mirrored(["CPU:0"], False).launch(launch)))
+            return self._results(whole.results(MirroredReplicas(["CPU:0"], False).launch(launch)))
 
         function = trace(step, [spec for spec in specs if spec is not None], xla=True)
         return function, whole.variables.values(), whole.owners
 
     def _results(self, results: Any) -> Any:
-        return results if self._mode == "predict" else present(results)
+        return results if self._mode == "predict" else drop_none_logs(results)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:

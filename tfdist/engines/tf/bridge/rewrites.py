@@ -20,7 +20,7 @@ _FUNCTIONS = ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh")
 _PHILOX_MULTIPLIERS, _PHILOX_INCREMENTS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 
 
-def spread(tensor: tf.Tensor, row_axis: int) -> tf.Tensor:
+def shard_rows(tensor: tf.Tensor, row_axis: int) -> tf.Tensor:
     """Mark a tensor in a TensorFlow trace, so that its rows are sharded over the mesh."""
     return custom_call(_SPREAD, tensor, row_axis) if tensor.shape.is_fully_defined() else tensor
 

@@ -13,8 +13,8 @@ from tfdist.engines.mesh.mesh import Mesh, Slot
 from tfdist.engines.mesh.state import ShardedState
 from tfdist.engines.tf import placement
 from tfdist.engines.tf.tensors import to_tensor
-from tfdist.model.lazy import Parts, stow
-from tfdist.model.lazy_tf import held
+from tfdist.model.lazy import Parts, make_lazy
+from tfdist.model.lazy_tf import tf_variable_of
 from tfdist.model.unallocated import is_lazy
 
 
@@ -34,7 +34,7 @@ class CopiedState:
         return [self._mesh.whole(tuple(variable.shape)) for variable in variables]
 
     def take(self, variables: Sequence[Any]) -> list[Any]:
-        """Return the values on the mesh, sending only those that changed since `give_back`."""
+        """Return the values on the mesh, sending only those that changed since `store`."""
         taken, stale = [], {}
         for index, variable in enumerate(variables):
             value = _read(variable)
@@ -48,7 +48,7 @@ class CopiedState:
             taken[index] = copies
         return taken
 
-    def give_back(
+    def store(
         self, variables: Sequence[Any], values: Sequence[Any], unchanged: Collection[int]
     ) -> None:
         for variable, copies in zip(variables, values, strict=True):
@@ -71,14 +71,16 @@ class LazyShardedState(ShardedState):
 
     def lay_out(self, model: keras.Model) -> None:
         splittable = self._note_splittable(model)
-        placement.vacate([variable for variable in splittable if not self._stays_local(variable)])
+        placement.offload_to_host(
+            [variable for variable in splittable if not self._stays_local(variable)]
+        )
 
     def _stays_local(self, variable: Any) -> bool:
         return bool(self._slot(variable).sharding.is_fully_replicated)
 
     def _keep(self, variable: keras.Variable, value: Any) -> None:
         parts = Parts(value, self._slot(variable))
-        stow(variable, parts) if is_lazy(variable) else variable.assign(parts[...])
+        make_lazy(variable, parts) if is_lazy(variable) else variable.assign(parts[...])
 
     def _keep_on_host(self, variable: keras.Variable, value: np.ndarray | None = None) -> None:
         if value is not None:
@@ -94,7 +96,7 @@ class LazyShardedState(ShardedState):
 
 def _handle_of(variable: Any) -> Any:
     """Return the handle of a plain variable, whose raw ops take a tenth of `assign`'s time."""
-    inner = held(variable) if isinstance(variable, keras.Variable) else variable
+    inner = tf_variable_of(variable) if isinstance(variable, keras.Variable) else variable
     is_plain = not (is_lazy(variable) or isinstance(inner, tf.distribute.DistributedValues))
     return inner.handle if is_plain else None
 

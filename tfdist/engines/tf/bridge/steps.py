@@ -60,9 +60,9 @@ class Bridge:
         if plan.strategy == "sharded":
             placement.refuse_to_split_scoped(model, plan)
         else:
-            placement.gather(list(state_of(model, mode).values()))
+            placement.unsplit(list(state_of(model, mode).values()))
         # Untracked lazy variables need memory too, such as those of a model that the loss calls.
-        placement.gather([each.owner() for each in survey.untracked if hasattr(each, "owner")])
+        placement.unsplit([each.owner() for each in survey.untracked if hasattr(each, "owner")])
         lowered, programs = reuse.recall(model, mode, key) or (
             LoweredStep(model, mode, self.mesh, draws, rows),
             None,

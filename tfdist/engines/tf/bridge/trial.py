@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.joining import start_mesh
-from tfdist.errors import Finding, act_on
+from tfdist.errors import Finding, warn_or_raise
 from tfdist.hardware.description import Hardware
 from tfdist.planning.plan import Topology
 
@@ -27,7 +27,7 @@ def open_bridge(model: keras.Model, hardware: Hardware, topology: Topology) -> B
     cards, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
     join = start_mesh if topology.ranks > 1 else None
     jax_devices.start_beside_tensorflow(hardware, list(map(cards.index, visible)), join)
-    act_on(check_bridge(hardware))
+    warn_or_raise(check_bridge(hardware))
     from tfdist.engines.tf.bridge.steps import Bridge
 
     return Bridge(model, hardware, topology)

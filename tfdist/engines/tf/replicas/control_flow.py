@@ -11,8 +11,8 @@ from tfdist.engines.tf.replicas.nodes import part_shape
 from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.choices import Choice, Need
 from tfdist.model.rows.graph import Op, Tensor
-from tfdist.model.rows.layouts import Fact
-from tfdist.model.rows.proof import changing
+from tfdist.model.rows.layouts import TensorInfo
+from tfdist.model.rows.proof import loop_carried_indices
 
 # Takes its inputs by their positions.
 Body = Callable[[ReplicaPosition, dict[int, Any]], list[tf.Tensor]]
@@ -20,11 +20,11 @@ Body = Callable[[ReplicaPosition, dict[int, Any]], list[tf.Tensor]]
 
 class Loop:
     def __init__(
-        self, op: Op, choice: Choice, facts: dict[Tensor, Fact], test: Body, body: Body
+        self, op: Op, choice: Choice, facts: dict[Tensor, TensorInfo], test: Body, body: Body
     ) -> None:
         self._test, self._body = test, body
         self._given = [i for i, wanted in enumerate(choice.wanted) if wanted is not Need.NOTHING]
-        self._moving = {i: (facts[op.outputs[i]], choice.made[i]) for i in changing(op)}
+        self._moving = {i: (facts[op.outputs[i]], choice.made[i]) for i in loop_carried_indices(op)}
         self._count, self._parallel = len(op.outputs), op.attr("parallel_iterations")
 
     def __call__(self, at: ReplicaPosition, *tensors: Any) -> list[tf.Tensor | None]:

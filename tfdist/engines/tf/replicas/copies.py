@@ -72,10 +72,10 @@ class Copies:
             self._traced(self._push_all)()
         self._are_current, _last_pusher = True, id(self)
 
-    def show(self) -> None:
+    def pull_read_only(self) -> None:
         """Bring the model's variables up to date, to be read only."""
         with uninterrupted():
-            if self._are_current and self._behind():
+            if self._are_current and self._stale_variables():
                 self._traced(self._pull)()
 
     def pull(self, briefly: bool = False) -> None:
@@ -84,7 +84,7 @@ class Copies:
         With `briefly`, that `push` skips the large variables that have not changed.
         """
         with uninterrupted():
-            self.show()
+            self.pull_read_only()
             # A read shares the variable's memory, and a write then goes to new memory.
             self._held = self._traced(self._read_large)() if briefly and self._are_current else None
             self._are_current = False
@@ -127,7 +127,7 @@ class Copies:
                     if copy is not source:
                         copy.assign(value, read_value=False)
 
-    def _behind(self) -> list[tf.Variable]:
+    def _stale_variables(self) -> list[tf.Variable]:
         """Return the variables that the step changes only in their copies."""
         return [
             variable
@@ -138,7 +138,7 @@ class Copies:
         ]
 
     def _pull(self) -> None:
-        for variable in self._behind():
+        for variable in self._stale_variables():
             _assign(_owner(variable), _first(self.at(variable, 0)).read_value())
 
 

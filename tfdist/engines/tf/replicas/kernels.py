@@ -14,7 +14,7 @@ from tfdist.engines.tf.replicas.windows import ReplicaPosition, Window, length
 from tfdist.model.rows.array_rules import squeezed_axes
 from tfdist.model.rows.choices import Choice
 from tfdist.model.rows.graph import Op, called_function
-from tfdist.model.rows.layouts import SUM, Fact, Layout, Partial, Rows
+from tfdist.model.rows.layouts import SUM, Layout, Partial, Rows, TensorInfo
 
 HALVES = (tf.float16, tf.bfloat16)
 _JOINS = {
@@ -38,7 +38,7 @@ def copy(op: Op, inputs: Sequence[Any], **changed: Any) -> Sequence[tf.Tensor]:
     return graph._create_op_internal(op.type, list(inputs), attrs=attributes).outputs
 
 
-def known_value(at: ReplicaPosition, fact: Fact, dtype: tf.DType) -> tf.Tensor:
+def known_value(at: ReplicaPosition, fact: TensorInfo, dtype: tf.DType) -> tf.Tensor:
     assert fact.value is not None
     if dtype == tf.int64 and tf.is_tensor(at.rows):  # a multiple of the rows may not fit in int32
         at = replace(at, rows=tf.cast(at.rows, dtype))
@@ -68,7 +68,7 @@ def part(
     at: ReplicaPosition,
     op: Op,
     choice: Choice,
-    given: Sequence[Fact],
+    given: Sequence[TensorInfo],
     widened: Collection[tf.DType],
     *tensors: Any,
 ) -> Sequence[tf.Tensor]:

@@ -16,7 +16,7 @@ from tfdist.engines.tf.replicas.stages import run_alone, stages_of
 from tfdist.engines.tf.replicas.windows import ReplicaPosition
 from tfdist.model.rows.choices import Choice, Need
 from tfdist.model.rows.graph import Op, Tensor
-from tfdist.model.rows.layouts import SUM, Fact, Layout, Partial, Rows
+from tfdist.model.rows.layouts import SUM, Layout, Partial, Rows, TensorInfo
 from tfdist.model.rows.proof import Proof, can_exchange
 
 
@@ -157,7 +157,7 @@ class Lowering:
         for variable in op.writes:
             assert variable.held is not None
             handle, like = self._get(variable, None), variable.held
-            self._proof.facts[like] = Fact(None)
+            self._proof.facts[like] = TensorInfo(None)
             read = self._add(partial(_read, like.dtype), [handle], [like], [None])
             read.reads, read.runs_once = [handle], True
             value = read.outputs[0]
@@ -247,7 +247,7 @@ def _whole(op: Op, at: ReplicaPosition, *tensors: Any) -> Sequence[tf.Tensor]:
     return kernels.copy(op, tensors)
 
 
-def _known(outputs: Sequence[tuple[Fact, tf.DType]], at: ReplicaPosition) -> list[tf.Tensor]:
+def _known(outputs: Sequence[tuple[TensorInfo, tf.DType]], at: ReplicaPosition) -> list[tf.Tensor]:
     return [kernels.known_value(at, *each) for each in outputs]
 
 

@@ -17,7 +17,7 @@ from tfdist.engines.tf.replicas.launching import Launch
 _WORTH_DIVIDING_VALUES = 1 << 14
 
 
-class Mirrored:
+class MirroredReplicas:
     apart = False
 
     def __init__(self, devices: Sequence[str], copies_variables: bool) -> None:

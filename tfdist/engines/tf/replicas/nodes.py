@@ -9,7 +9,7 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from tfdist.engines.tf.replicas.windows import ReplicaPosition
-from tfdist.model.rows.layouts import Fact, Layout, Partial, Rows
+from tfdist.model.rows.layouts import Layout, Partial, Rows, TensorInfo
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +78,7 @@ def ancestors(
     return found
 
 
-def part_shape(at: ReplicaPosition, fact: Fact, layout: Layout) -> list[int | None] | None:
+def part_shape(at: ReplicaPosition, fact: TensorInfo, layout: Layout) -> list[int | None] | None:
     """Return as much of a part's shape as is known before the step runs."""
     if fact.shape is None or layout == Partial("Moments"):
         return None

@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdist.data.batch import Batch, Block, Share
+from tfdist.data.batch import Batch, Block, LocalShard
 from tfdist.engines.tf.executables import Executable
-from tfdist.engines.tf.programs import Specs, Variant, batch_specs, present, rows_of
+from tfdist.engines.tf.programs import ProgramKey, Specs, batch_specs, drop_none_logs, rows_of
 from tfdist.engines.tf.replicas.batch_norm import statistics_by_micro_batch
 from tfdist.engines.tf.replicas.kernels import HALVES
 from tfdist.engines.tf.replicas.launching import Launch, Replicas
@@ -65,21 +65,21 @@ class ReplicaStep(CompiledStep):
         """Share the program between models, unless collectives or a TPU give it an identity."""
         return traced if self.plan.ranks > 1 or self._on_tpu else Executable(traced)
 
-    def _variant(self, block: Block) -> Variant:
+    def _variant(self, block: Block) -> ProgramKey:
         """Return a block's variant. Usual shapes get their own, and others share a dynamic one."""
-        own = len(Batch(block.table.x).arrays()) if isinstance(block.table.x, Share) else 0
+        own = len(Batch(block.table.x).arrays()) if isinstance(block.table.x, LocalShard) else 0
         specs = _scaled(batch_specs(block), own, lambda rows: rows * self._replicas.count)
         traced = self._signatures.find(specs, self._open_rows)
         static = self._on_tpu or self._is_usual(specs) or traced == specs
         xla = not self._on_tpu and self._wants_xla(specs, looped=block.order is not None)
         shown = specs if static else traced
         return replace(
-            Variant.of(block, _scaled(shown, own, lambda rows: rows // self._replicas.count)),
+            ProgramKey.of(block, _scaled(shown, own, lambda rows: rows // self._replicas.count)),
             xla="stages" if xla else None,
             split=(traced, shown, arrays_by_row(specs, static), own),
         )
 
-    def _step(self, like: Batch, variant: Variant) -> Callable[[Batch], Any]:
+    def _step(self, like: Batch, variant: ProgramKey) -> Callable[[Batch], Any]:
         traced, specs, by_row, own = variant.split
         count, rows, size = self._replicas.count, rows_of(specs), self.plan.micro_batch_size
         like = like._replace(x=like.x.own) if own else like
@@ -105,7 +105,7 @@ class ReplicaStep(CompiledStep):
             arguments = dict(zip(trace.arguments, flat, strict=True))
             launch = Launch(program, trace, arguments, held_in_part, at, before_updates)
             results = trace.results(replicas.launch(launch))
-            return results if predicts else present(results)
+            return results if predicts else drop_none_logs(results)
 
         return step
 
@@ -117,7 +117,7 @@ class ReplicaStep(CompiledStep):
         with statistics_by_micro_batch(model):
             return Trace(model, mode, like, specs, xla)
 
-    def _arrangement(self, variant: Variant, in_micro_batches: bool) -> Arrangement:
+    def _arrangement(self, variant: ProgramKey, in_micro_batches: bool) -> Arrangement:
         plan, on_cpu = self.plan, is_cpu(self.plan.devices[0])
         target = Target(
             replicas=self._replicas.count,

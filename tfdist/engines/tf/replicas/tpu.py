@@ -18,7 +18,7 @@ from tfdist.engines.tf.replicas.launching import Launch
 _STATIC_SHAPES = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
 
 
-class Cores:
+class TpuReplicas:
     apart = True
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:

@@ -18,7 +18,7 @@ from tfdist.model.internals import all_layers
 from tfdist.model.rows.fusions import fuse
 from tfdist.model.rows.graph import Tensor, read_graph
 from tfdist.model.rows.inference import merged
-from tfdist.model.rows.layouts import Fact, Rows
+from tfdist.model.rows.layouts import Rows, TensorInfo
 from tfdist.model.rows.proof import Proof, can_exchange, prove
 from tfdist.model.rows.sizes import ANY_ROWS, Size
 from tfdist.model.watching import calls_watched, name_of
@@ -75,7 +75,7 @@ class Trace:
         """
         key = specs, rows, tuple(by_row)
         if key not in self._proofs:
-            facts = [Fact(merged(tensor, None)) for tensor in self.graph.inputs]
+            facts = [TensorInfo(merged(tensor, None)) for tensor in self.graph.inputs]
             arguments = iter(enumerate(self.arguments))
             for spec, marked in zip(filter(None, specs), by_row, strict=True):
                 for part in tf.nest.flatten(spec, expand_composites=True):
@@ -124,16 +124,16 @@ def traced_step(
     return found
 
 
-def _argument(tensor: Tensor, spec: tf.TensorSpec, rows: int | None, by_row: bool) -> Fact:
+def _argument(tensor: Tensor, spec: tf.TensorSpec, rows: int | None, by_row: bool) -> TensorInfo:
     if spec.shape.rank is None:
-        return Fact(None, varies=True)
+        return TensorInfo(None, varies=True)
     shape = [None if size is None else Size(size) for size in spec.shape]
     if not (by_row and shape):
-        return Fact(tuple(shape), varies=True)
+        return TensorInfo(tuple(shape), varies=True)
     count = ANY_ROWS if rows is None else Size(rows, (), batched=True)
     first = shape[0] = (shape[0] or count).as_batched()
     layout = Rows(0, count if first.over(count) else first)
-    return Fact(tuple(shape), layout=layout if can_exchange(tensor) else None, varies=True)
+    return TensorInfo(tuple(shape), layout=layout if can_exchange(tensor) else None, varies=True)
 
 
 def arrays_by_row(specs: Specs, static: bool) -> tuple[bool, ...]:

@@ -25,19 +25,19 @@ from tfdist.training.checkpoints.op_digest import OpDigest
 _METHOD = 1
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "pure_callback", "io_callback"}
 
-Program = dict[str, Any]
+StepFingerprint = dict[str, Any]
 
 
-def trace_program(model: keras.Model, example: Batch) -> Program:
+def trace_program(model: keras.Model, example: Batch) -> StepFingerprint:
     """Trace a built model's training step, and return its fingerprint as plain data."""
     if keras.backend.backend() == "jax":
-        from tfdist.training.checkpoints.program_jax import list_step, platform
+        from tfdist.training.checkpoints.fingerprint_jax import hash_step, platform
     else:
-        from tfdist.training.checkpoints.program_tf import list_step, platform
+        from tfdist.training.checkpoints.fingerprint_tf import hash_step, platform
 
     listing, generators = OpDigest(), global_generators()
     with lazy() if any(map(is_lazy, state_of(model, "train").values())) else nullcontext():
-        list_step(model, example, listing)
+        hash_step(model, example, listing)
     set_global_generators(generators)  # a run must draw the same with checkpoints as without
     shapes = [tuple(array.shape) for array in example.arrays()]
     return {
@@ -55,7 +55,7 @@ def trace_program(model: keras.Model, example: Batch) -> Program:
     }
 
 
-def program_difference(then: Program, now: Program) -> str | None:
+def program_difference(then: StepFingerprint, now: StepFingerprint) -> str | None:
     """Describe how two traces differ, or return None if they are the same."""
     for name in {**now["ops"], **then["ops"]}:
         if (before := then["ops"].get(name, 0)) != (after := now["ops"].get(name, 0)):
@@ -70,13 +70,13 @@ def program_difference(then: Program, now: Program) -> str | None:
     return None
 
 
-def changed_condition(then: Program, now: Program) -> str | None:
+def changed_condition(then: StepFingerprint, now: StepFingerprint) -> str | None:
     """Return the name of a changed condition that can alter the same model's trace, or None."""
     before, after = then["conditions"], now["conditions"]
     return next((name for name in before if after.get(name, before[name]) != before[name]), None)
 
 
-def calls_python(program: Program) -> bool:
+def calls_python(program: StepFingerprint) -> bool:
     """Return whether the step calls Python, which hides part of it from the trace."""
     return not _PYTHON_OPS.isdisjoint(program["ops"])
 

@@ -21,7 +21,7 @@ def platform() -> str:
     return str(jax.local_devices()[0].device_kind)
 
 
-def list_step(model: keras.Model, example: Batch, listing: OpDigest) -> None:
+def hash_step(model: keras.Model, example: Batch, listing: OpDigest) -> None:
     def spec(array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(tuple(array.shape), jax.dtypes.canonicalize_dtype(array.dtype))
 

@@ -14,7 +14,7 @@ from tfdist.engines.tf.programs import batch_from, batch_specs, trace
 from tfdist.engines.tf.scopes import as_on_one_device
 from tfdist.engines.tf.tensors import to_tensor
 from tfdist.model.calls import keras_step
-from tfdist.model.lazy_tf import held
+from tfdist.model.lazy_tf import tf_variable_of
 from tfdist.model.state import state_of
 
 if TYPE_CHECKING:
@@ -32,13 +32,13 @@ def platform() -> str:
     return "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
 
 
-def list_step(model: keras.Model, example: Batch, listing: OpDigest) -> None:
+def hash_step(model: keras.Model, example: Batch, listing: OpDigest) -> None:
     tensors = example.map(lambda a: to_tensor(a) if isinstance(a, np.ndarray) else a)
     specs = batch_specs(Block(tensors))
     build, present = batch_from(example, specs), [spec for spec in specs if spec is not None]
     with as_on_one_device(model):
         graph = trace(lambda *arrays: keras_step(model, "train", build(arrays)), present).graph
-        names = {id(held(v).handle): name for name, v in state_of(model, "train").items()}
+        names = {id(tf_variable_of(v).handle): name for name, v in state_of(model, "train").items()}
     for captured in graph.external_captures:
         if captured.dtype in (tf.resource, tf.variant):
             listing.note(names.get(id(captured)))

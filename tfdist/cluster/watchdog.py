@@ -25,7 +25,7 @@ _BEAT_SECONDS = 0.5
 _FAILURE_GRACE_SECONDS, _DEATH_GRACE_SECONDS = 10.0, 2.0
 
 
-class Watch:
+class Watchdog:
     def __init__(self, rank: int, size: int, peers: links.Links) -> None:
         self._rank, self._size, self._peers = rank, size, peers
         self._sending = threading.Lock()

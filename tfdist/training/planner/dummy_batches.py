@@ -22,7 +22,7 @@ _LIKE_OUTPUT, _LABELS = (lambda shape: shape), (lambda shape: shape[:-1])
 _GUESSES = (_LIKE_OUTPUT, _LABELS, lambda _: (1,), lambda _: (2,))
 
 
-def made_up_rows(model: keras.Model, input_shape: Any) -> Iterator[Batch]:
+def dummy_batches(model: keras.Model, input_shape: Any) -> Iterator[Batch]:
     """Yield candidate one-row batches, the likeliest first.
 
     If the caller can use none, the input shape may be at fault, so it is checked by a trace.
@@ -47,7 +47,7 @@ def _input_specs(model: keras.Model, input_shape: Any) -> Any:
                 "The model does not declare its inputs. Pass the shape of one row, as in "
                 "input_shape=(28, 28, 1), or a list or dict of them for several inputs."
             )
-        return _map_shapes(lambda shape: keras.KerasTensor((1, *shape)), given)
+        return keras.tree.map_shape_structure(lambda shape: keras.KerasTensor((1, *shape)), given)
     tensors = keras.tree.flatten(declared)
     shapes = _shape_of_each(model, tensors, given)
     return keras.tree.pack_sequence_as(declared, list(map(_filled_in, tensors, shapes)))
@@ -126,12 +126,6 @@ def _shape(given: Any) -> tuple[int, ...]:
             "in (1024,) or (28, 28, 1)."
         )
     return tuple(map(int, given))
-
-
-def _map_shapes(function: Any, shapes: Any) -> Any:
-    if isinstance(shapes, dict):
-        return {name: function(shape) for name, shape in shapes.items()}
-    return list(map(function, shapes)) if isinstance(shapes, list) else function(shapes)
 
 
 def _shape_of_each(model: keras.Model, tensors: list[Any], given: Any) -> list[Any]:
