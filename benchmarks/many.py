@@ -13,15 +13,12 @@ from benchmarks.ratios import summary
 
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns of each contender.", lower_bound=1)
 _BACKEND = flags.DEFINE_enum("backend", "tensorflow", ["tensorflow", "jax"], "Keras's backend.")
-_EARLIER = flags.DEFINE_string("earlier", None, "A checkout of another tfdist, to loop over too.")
 _CONTENDER = flags.DEFINE_string("contender", None, "Time this one, in this process.")
 _ROWS, _FOLDS, _EPOCHS = 8000, 5, 50
 
 
 def _seconds(contender: str) -> float:
     """Time a first call, with the building of its models, its tracing and its compiling."""
-    if contender == "earlier":
-        sys.path.insert(0, str(_EARLIER.value))
     import tfdist
 
     tfdist.setup(2 if "device" in contender else None, _BACKEND.value)
@@ -64,7 +61,6 @@ def main(_: list[str]) -> None:
         ("fit_many", "stock", 12),
         ("cross_validate", "stock", None),
         ("fit_many", "tfdist.fit", None),
-        *([("fit_many", "earlier", 1.7)] if _EARLIER.value else []),
         ("two devices", "one device", 1.8),
     ]
     names = dict.fromkeys(name for pair in pairs for name in pair[:2])
