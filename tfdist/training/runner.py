@@ -80,7 +80,7 @@ class Runner:
             team=team,
             gives_up=lambda: bool(self.loop_hooks.wants_pause()),
         )
-        self._run_length, self._compilations = 1, 0
+        self._chunk_steps, self._compilations = 1, 0
         # Excludes the steps of chunks that compiled.
         self.steps_timed = 0
 
@@ -204,9 +204,9 @@ class Runner:
         pause = self.loop_hooks.wants_pause()
         if self._team.size == 1:
             return pause
-        own = self._stopped, int(pause), self._run_length
+        own = self._stopped, int(pause), self._chunk_steps
         with self._stopwatch.on("agreeing"):
-            stopped, greatest, self._run_length = self._team.agree(
+            stopped, greatest, self._chunk_steps = self._team.agree(
                 "between two steps", own, _merged
             )
         setattr(self._model, _STOP_FLAGS[self._mode], stopped)
@@ -227,7 +227,7 @@ class Runner:
             raise KeyboardInterrupt
         if self._hooks.every_batch and self._mode == "train":
             self._require_same_rate()
-        steps = min(most or sys.maxsize, self._run_length, self.loop_hooks.steps_allowed())
+        steps = min(most or sys.maxsize, self._chunk_steps, self.loop_hooks.steps_allowed())
         stop, began = min(block.stop, position + steps), time.monotonic()
         if self.step.outdated():
             self.supervisor.rebuild()
@@ -285,12 +285,12 @@ class Runner:
             warn(varying_shapes(f"The {self._mode} batches keep coming in new shapes"))
 
     def _pace(self, steps: int, seconds: float) -> None:
-        self._run_length = max(1, int(_CHUNK_SECONDS * steps / max(seconds, 1e-6)))
+        self._chunk_steps = max(1, int(_CHUNK_SECONDS * steps / max(seconds, 1e-6)))
 
 
 def _merged(by_rank: list[tuple[bool, int, int]]) -> tuple[bool, int, int]:
-    stops, pauses, run_lengths = zip(*by_rank, strict=True)
-    return any(stops), max(pauses), run_lengths[0]
+    stops, pauses, chunk_steps = zip(*by_rank, strict=True)
+    return any(stops), max(pauses), chunk_steps[0]
 
 
 def join_outputs(engine: Engine, batches: Sequence[Any]) -> Any:

@@ -85,7 +85,7 @@ class Programs:
 def _loop(step: Any, values: list[Any], table: Batch, order: Any, bounds: Any) -> Any:
     """Run `step` over a block's batches, within `bounds`.
 
-    Unlike in a `scan`, the ends are arguments: runs of any length share it, and NaN can stop it.
+    Unlike in a `scan`, the ends are arguments: chunks of any length share it, and NaN stops it.
     """
     start, stop, halt_on_nan = bounds
 

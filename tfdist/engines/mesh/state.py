@@ -118,7 +118,7 @@ class ShardedState:
     """Weights and optimizer slots, each sharded in even parts over the devices.
 
     In one process the variable itself holds the split array. Across ranks no process could read
-    that, so between runs of steps the variable waits on the host.
+    that, so between chunks of steps the variable waits on the host.
     """
 
     def __init__(self, mesh: Mesh, unsplit: State) -> None:
