@@ -144,6 +144,8 @@ def test_a_saved_estimator_predicts_the_same_in_a_new_process(fitted, tmp_path):
 def test_new_rows_may_be_odd_but_not_wrong(fitted):
     with pytest.warns(TfdistWarning, match='first "surgery" on row p0'):
         assert np.isfinite(fitted.predict(TEST.head(2).assign(arm="surgery", marker=None))).all()
+    with pytest.warns(TfdistWarning, match="Columns of dates give days"):
+        fitted.predict_survival_function(TEST, [fitted.grid_.ends[-1] / 365])
     with pytest.warns(TfdistWarning, match="curves stay level"):
         late = fitted.predict_survival_function(TEST, [fitted.grid_.ends[-1], 1e6]).to_numpy()
     assert (late[0] == late[1]).all() and (late[1, TEST.age < 50] > 0).all()

@@ -83,10 +83,33 @@ def test_named_causes_are_taken_only_as_listed(values, censored, listed, expecte
 
 def test_the_reading_states_each_outcome_with_its_values_and_rows():
     roles = Roles(censored=["Censored", "LFU"], causes=["death=Dead+Died"])
-    frame = pd.DataFrame({"duration": 1, "event": STATUS[:4]})
+    frame = pd.DataFrame({"duration": 1, "event": STATUS[:4], "age": 50, "notes": "moved"})
     assert read_cohort(from_frame(frame), roles).reading == (
-        "4 rows; censored: Censored, LFU (2 rows); cause: death = Dead + Died (2 rows)"
+        "4 rows; censored: Censored, LFU (2 rows); cause: death = Dead + Died (2 rows); "
+        "longest follow-up: 1; features: age, notes"
     )
+
+
+def test_the_reading_says_that_dates_give_days():
+    frame = pd.DataFrame({"from": "2020-01-01", "to": ["2020-01-31", "2020-03-01"], "event": 1})
+    cohort = read_cohort(from_frame(frame), Roles(start="from", end="to"))
+    assert "longest follow-up: 60 days;" in cohort.reading
+
+
+@pytest.mark.parametrize(
+    ("ends", "roles"),
+    [
+        (["2020-01-31", None], Roles(start="from", end="to")),
+        (pd.to_datetime(["2020-01-31", None]), Roles(start="from", end="to")),
+        ([30.0, None], Roles(duration="to")),
+        (["30", "NA"], Roles(duration="to")),
+    ],
+)
+def test_rows_with_no_end_are_not_to_be_removed(ends, roles):
+    frame = pd.DataFrame({"from": "2020-01-01", "to": ends, "event": [0, 1]})
+    with pytest.raises(InputError, match=r'row 1: column "to" .* copy it into this one') as caught:
+        read_cohort(from_frame(frame), roles)
+    assert "remove" not in str(caught.value)
 
 
 @pytest.mark.parametrize("name", ["CNSR", "OS_CNSR", "is_censored", "Alive", "survived", "cens"])

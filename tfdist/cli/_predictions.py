@@ -49,7 +49,7 @@ def predictions(
     fitted = Fitted.load(folder, manifest)
     if times is None:
         times = sorted({float(f"{end:.6g}") for end in fitted.grid.ends})
-    fitted.warn_if_beyond_follow_up(times[-1])
+    fitted.warn_if_off_scale(times[-1])
     curves, causes = fitted.curves(rows, "auto"), fitted.coding.causes
     by_name = {"survival": curves.survival(times)}
     if len(causes) > 1:

@@ -85,7 +85,7 @@ def _study(config: SurvivalConfig, checkpoints: Path) -> tuple[Any, ReportData, 
         )
     _, cohort = _read(config.data)
     _check_times(config, cohort, cohort)
-    _announce(config, cohort, f"{config.folds} folds")
+    _announce(config, cohort, f"run 0 trains on all rows, and the others on {config.folds} folds")
     estimator = _estimator(config)
     study = estimator._study_cohort(cohort, config.folds or 0, checkpoint_dir=checkpoints)
     from tfdist.cli._report import ReportData
@@ -103,9 +103,7 @@ def _estimator(config: SurvivalConfig, backend: str | None = None) -> DeepHitEst
 
 
 def _announce(config: SurvivalConfig, cohort: Cohort, how: str) -> None:
-    print(
-        f"Data: {config.data.path}; {cohort.reading}; features: {cohort.features.shape[1]}; {how}"
-    )
+    print(f"Data: {config.data.path}; {cohort.reading}; {how}")
 
 
 def _check_times(config: SurvivalConfig, training: Cohort, test: Cohort) -> None:
@@ -120,7 +118,7 @@ def _check_times(config: SurvivalConfig, training: Cohort, test: Cohort) -> None
     if late := [time for time in config.times if time >= end]:
         raise InputError(
             f"--times has {late[0]:g}, but the training or the test rows are followed only to "
-            f"{end:g}. Pass times below that, in the unit of the durations."
+            f"{training.spell(end)}. Pass times below that, in the same unit."
         )
 
 

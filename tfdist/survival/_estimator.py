@@ -493,7 +493,7 @@ class DeepHitEstimator(Settings):
 
     def _times(self, times: ArrayLike | None) -> np.ndarray:
         at = np.unique(self.grid_.edges) if times is None else as_times(times)
-        self._fitted.warn_if_beyond_follow_up(at.max(initial=0))
+        self._fitted.warn_if_off_scale(at.max(initial=0))
         return at
 
 

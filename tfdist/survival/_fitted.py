@@ -22,6 +22,8 @@ from tfdist.tables.cohort import Roles
 from tfdist.tables.events import EventCoding
 
 _BATCH_SIZE = 4096
+# Times in years reach about 1/365 of a follow-up in days.
+_LIKE_YEARS_FOR_DAYS = 1 / 200
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,16 @@ class Fitted:
             return number
         raise InputError(f"cause is {cause!r}. Pass one of: {', '.join(map(repr, causes))}.")
 
-    def warn_if_beyond_follow_up(self, latest: float) -> None:
+    def warn_if_off_scale(self, latest: float) -> None:
+        """Warn if the latest time that was asked for suggests a mistake in the times."""
         end = self.grid.ends[-1]
         if latest > end * (1 + 1e-5):
             warn(f"Training followed nobody beyond time {end:g}; the curves stay level after it.")
+        elif 0 < latest < end * _LIKE_YEARS_FOR_DAYS:
+            warn(
+                f"The times end at {latest:g}, but training followed subjects to {end:g}. Check "
+                "that they are in the unit of the durations. Columns of dates give days."
+            )
 
     @property
     def manifest(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tfdist.errors import InputError, warn
-from tfdist.tables.dates import ORDERS, time_between
+from tfdist.tables.dates import ORDERS, are_dates, time_between
 from tfdist.tables.encoding import in_one_spelling
 from tfdist.tables.events import EventCoding, learn_coding
 from tfdist.tables.missing import check_codes, without_codes
@@ -20,6 +20,12 @@ from tfdist.tables.subjects import read_ids, refuse_start_stop, refuse_unnamed_s
 from tfdist.tables.table import Table, first_place
 
 MAX_SUBGROUPS = 20
+_MOST_NAMED_FEATURES = 20
+# Sheets often keep the date of death and that of the last contact in two columns.
+_NO_END = (
+    "Every row needs the time of its event, or else of its last contact. If another column has "
+    "it, copy it into this one. Leaving these rows out can bias the results."
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Roles:
     # The decimal mark and date order that were found in the training rows.
     usual_decimal: str | None = None
     usual_date_order: str | None = None
+    in_days: bool = False  # whether the durations were taken from dates
 
     @property
     def named(self) -> dict[str, str]:
@@ -89,7 +96,18 @@ class Cohort:
         """A summary of how the rows were interpreted, for the user to check."""
         subjects = self.subjects.max() + 1
         of = f" of {subjects:,} subjects" if subjects < len(self) else ""
-        return f"{len(self):,} rows{of}; {self.coding.describe(self.events)}"
+        names = list(self.features.columns)
+        named = ", ".join(names[:_MOST_NAMED_FEATURES])
+        if len(names) > _MOST_NAMED_FEATURES:
+            named += f" and {len(names) - _MOST_NAMED_FEATURES:,} more"
+        return (
+            f"{len(self):,} rows{of}; {self.coding.describe(self.events)}; "
+            f"longest follow-up: {self.spell(self.durations.max())}; features: {named}"
+        )
+
+    def spell(self, time: float) -> str:
+        """Write a time with its unit, where that is known."""
+        return f"{time:g}" + " days" * self.roles.in_days
 
     @property
     def numeric_by_column(self) -> dict[str, bool]:
@@ -131,7 +149,8 @@ def read_cohort(table: Table, roles: Roles) -> Cohort:
         {name: numbers[name] if name in numbers else table.text(name) for name in names},
         index=table.cells.index,
     )
-    roles = replace(roles, usual_decimal=mark, usual_date_order=date_order)
+    in_days = "start" in own and are_dates(table, own["start"], own["end"])
+    roles = replace(roles, usual_decimal=mark, usual_date_order=date_order, in_days=in_days)
     cohort = Cohort(durations, events, features, coding, roles, subgroups=_subgroups(table, roles))
     cohort = _with_entry_and_weights(cohort, table, own, mark)
     if "id" in own:
@@ -167,7 +186,8 @@ def read_features(
     na: Sequence[str] = (),
 ) -> pd.DataFrame:
     """Read the training features from a new table, under the names that they had in training."""
-    own = {name: table.find(name, "The model was trained with it.") for name in is_numeric}
+    hint = f"The model was trained with it. Add it, or train again with {table.option('drop')}."
+    own = {name: table.find(name, hint) for name in is_numeric}
     if len(set(own.values())) < len(own):
         absent = next(name for name in own if name != own[name] and own[name] in own)
         raise InputError(f'{table.source} has no column "{absent}", in just this letter case.')
@@ -263,11 +283,12 @@ def _durations(
     table: Table, own: dict[str, str], roles: Roles, mark: str, codes: Sequence[str] | None
 ) -> tuple[np.ndarray | None, np.ndarray, str | None]:
     """Return the starts, durations and date order; with a column of durations, only durations."""
+    last = own["duration" if "duration" in own else "end"]
+    table.refuse(last, table.is_empty(last), _NO_END)
     if "duration" not in own:
         columns = own["start"], own["end"]
         return time_between(table, columns, roles.date_order, roles.usual_date_order, mark)
-    column = own["duration"]
     fix = "A duration is a number of 0 or more, in one unit throughout. Correct or remove the row."
-    durations = read_measurements(table, [column], mark, fix, codes)[column]
-    table.refuse(column, ~(durations >= 0), fix)
+    durations = read_measurements(table, [last], mark, fix, codes)[last]
+    table.refuse(last, ~(durations >= 0), fix)
     return None, durations, None

@@ -28,6 +28,13 @@ _EARLIEST, _LATEST = "1900-01-02", "2299-12-31"
 _FIX = "Write a whole date, such as 2024-03-31, or remove the row."
 
 
+def are_dates(table: Table, start: str, end: str) -> bool:
+    """Return whether two columns are read as dates, and not as plain numbers."""
+    return not (holds_numbers(table, start) and holds_numbers(table, end)) or _has_date(
+        table, start
+    )
+
+
 def time_between(
     table: Table, columns: tuple[str, str], order: str | None, usual: str | None, mark: str
 ) -> tuple[np.ndarray, np.ndarray, str | None]:
@@ -37,7 +44,7 @@ def time_between(
     `usual` is that of the training rows, and settles an ambiguity.
     """
     start, end = columns
-    if holds_numbers(table, start) and holds_numbers(table, end) and not _has_date(table, start):
+    if not are_dates(table, start, end):
         first, last = (read_numbers(table, column, mark, _FIX) for column in columns)
         for column, values in ((start, first), (end, last)):
             partial = table.map(column, lambda cell: bool(_PART_OF_A_DATE.fullmatch(cell)))

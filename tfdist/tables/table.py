@@ -46,7 +46,7 @@ class Table:
         listed = ", ".join(columns[:20]) + (", ..." if len(columns) > 20 else "")
         raise InputError(
             f'{self.source} has no column "{name}".{did_you_mean(name, columns)} {hint} '
-            f"Its columns are: {listed[:500]}"
+            f"The table's columns are: {listed[:500]}"
         )
 
     def spelling(self, name: object) -> str | None:
@@ -77,6 +77,11 @@ class Table:
             fix = f"Correct or empty the cell, or name it as missing with {self.option('na')}."
             self.refuse(column, cells.isin(errors), f"That is a formula's error. {fix}")
         return relabelled(cells.codes, list(map(_as_read, cells.categories)))
+
+    def is_empty(self, column: str) -> np.ndarray:
+        if self.is_typed(column):  # quicker than spelling every number
+            return self.cells[column].isna().to_numpy()
+        return self.text(column) == ""
 
     def map(self, column: str, function: Callable[[str], object]) -> np.ndarray:
         cells = self.text(column)

@@ -142,6 +142,14 @@ def test_an_unusual_model_is_split_and_trains_the_same(kind):
     assert unproven in str(plan) if unproven else not plan.unproven
 
 
+def test_the_plan_names_the_optimizer_for_its_own_ops():
+    stack = [keras.Input((FEATURES,)), layers.Embedding(2, 4), layers.Flatten(), layers.Dense(1)]
+    model = keras.Sequential(stack)
+    model.compile("rmsprop", "mse")
+    plan = tfdist.fit(model, (X > 0).astype("int32"), Y, **QUIET).plan
+    assert [each.owner for each in plan.unproven] == ["the optimizer"]
+
+
 def test_a_model_that_runs_eagerly_stays_on_one_device_and_says_why():
     with pytest.warns(tfdist.TfdistWarning, match="one device, not on 3.*runs eagerly"):
         assert tfdist.fit(quick_mlp(run_eagerly=True), X, Y, **QUIET).plan.replicas == 1

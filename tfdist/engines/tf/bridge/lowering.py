@@ -129,7 +129,8 @@ class LoweredStep:
         return self._graphs[key]
 
     def _at_once(self, like: Batch, traced: Specs, specs: Specs) -> tuple[Any, Any, Owners]:
-        model, owners, build = self._model(), Owners(), batch_from(like, traced)
+        model = self._model()
+        owners, build = Owners(model), batch_from(like, traced)
 
         def step(*arrays: Any) -> Any:
             return self._results(keras_step(self._model(), self._mode, build(arrays)))

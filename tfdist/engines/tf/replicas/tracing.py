@@ -14,7 +14,7 @@ from tfdist.engines.tf.placement import held_state
 from tfdist.engines.tf.programs import Specs, batch_from, nesting_of, rows_of, trace
 from tfdist.engines.tf.scopes import as_on_one_device
 from tfdist.model.calls import Mode, keras_step
-from tfdist.model.internals import all_layers
+from tfdist.model.internals import all_layers, all_optimizers
 from tfdist.model.rows.fusions import fuse
 from tfdist.model.rows.graph import Tensor, read_graph
 from tfdist.model.rows.inference import merged
@@ -27,15 +27,15 @@ from tfdist.model.watching import calls_watched, name_of
 class Owners:
     """A `calls_watched` hook that records each layer's name scope, so that messages can name it."""
 
-    def __init__(self) -> None:
-        self._by_scope: dict[str, str] = {}
+    def __init__(self, model: keras.Model) -> None:
+        self._by_scope = {each.name: "the optimizer" for each in all_optimizers(model)}
 
     def __call__(self, layer: keras.Layer, call: Callable[[], Any], arguments: Any) -> Any:
         self._by_scope[tf.get_current_name_scope()] = name_of(layer)
         return call()
 
     def of(self, op_name: str) -> str | None:
-        """Name the layer that an op or its gradient belongs to."""
+        """Name the layer or optimizer that an op or its gradient belongs to."""
         scopes = [scope for scope in op_name.split("/") if scope != "gradient_tape"]
         paths = ("/".join(scopes[:depth]) for depth in range(len(scopes) - 1, 0, -1))
         return next((self._by_scope[path] for path in paths if path in self._by_scope), None)
@@ -47,7 +47,7 @@ class Trace:
     def __init__(
         self, model: keras.Model, mode: Mode, like: Batch, specs: Specs, xla: bool
     ) -> None:
-        self.owners = Owners()
+        self.owners = Owners(model)
         present = [spec for spec in specs if spec is not None]
         build = batch_from(like, specs)
         with as_on_one_device(model), calls_watched(all_layers(model), self.owners):
