@@ -154,7 +154,9 @@ def test_resuming_a_lazy_model_holds_one_variable_at_a_time_on_the_host(tmp_path
         if array.nbytes > 1 << 20:
             # Arrays only: Python's own allocations depend on what ran before this test.
             arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
-            traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
+            # On a CPU, TensorFlow's copy becomes the variable itself if it happens to be aligned.
+            ours = tracemalloc.Filter(False, "*/tensorflow/*")
+            traces = tracemalloc.take_snapshot().filter_traces([arrays, ours]).traces
             held.append(sum(trace.size for trace in traces))
         return array
 

@@ -10,7 +10,6 @@ import tfdist
 from tests.support import quick_mlp, regression
 from tfdist.data.batch import Batch
 from tfdist.model.state import build_eagerly
-from tfdist.training.checkpoints import program
 from tfdist.training.checkpoints.fingerprint import program_difference, trace_program
 
 X, Y = regression(8)
@@ -74,7 +73,9 @@ def test_other_code_is_refused_and_settings_stand_in_after_an_upgrade(tmp_path, 
         found = trace_program(model, example)
         return found | {"digest": "", "conditions": {"version of keras": "99"}}
 
-    monkeypatch.setattr(f"{program.__package__}.identity.trace_program", trace_as_a_new_keras_would)
+    monkeypatch.setattr(
+        "tfdist.training.checkpoints.identity.trace_program", trace_as_a_new_keras_would
+    )
     with pytest.raises(tfdist.TfdistError, match="the code of loss 0"):
         fit(loss=lambda y, p: ops.abs(y - p))
     with pytest.warns(tfdist.TfdistWarning, match="because the version of keras has changed"):
