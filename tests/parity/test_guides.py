@@ -26,8 +26,9 @@ if ON_TENSORFLOW:  # their own steps use tf.GradientTape
             return model
 
         case = replace(GUIDES[name], build=build, name=f"guide {name}{' XLA' * engine.is_bridged}")
-        if engine.is_bridged and name == "SimCLR":
-            with pytest.raises(tfdist.TfdistError, match=r"RandomTranslation.*mesh-uncompilable"):
+        if engine.always_xla and name == "SimCLR":  # XLA has no kernel that warps an image
+            code = "mesh-uncompilable" if engine.is_bridged else "tpu-uncompilable-op"
+            with pytest.raises(tfdist.TfdistError, match=f"RandomTranslation.*{code}"):
                 assert_parity(case, engine)
             return
         plan = assert_parity(case, engine)
