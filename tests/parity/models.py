@@ -105,11 +105,11 @@ def convolutional():
     return compiled(keras.Sequential(stack), "sgd", "mse")
 
 
-def max_pooled():
-    """Without XLA, which on a CPU makes stock Keras lose this gradient."""
+def max_pooled(jit_compile=False):
+    """On a CPU, XLA makes stock Keras lose this gradient."""
     stack = [keras.Input((16, 3)), layers.Dense(3), layers.LayerNormalization()]
     model = keras.Sequential([*stack, layers.GlobalMaxPooling1D(), layers.Dense(1)])
-    model.compile("sgd", "mse", jit_compile=False)
+    model.compile("sgd", "mse", jit_compile=jit_compile)
     return model
 
 

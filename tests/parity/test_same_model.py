@@ -1,5 +1,7 @@
 """Contract point 2: weights, optimizer state and logs equal stock `model.fit` on one device."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ TAGS = RANDOM.integers(0, 3, (37, 6))
 COLOURS = RANDOM.choice(["red", "green", "blue", "unseen"], (40, 1))
 SURVIVAL = np.column_stack([RANDOM.integers(0, 4, 37), RANDOM.integers(0, 3, 37)])
 IMAGES = RANDOM.normal(size=(37, 6, 6, 2)).astype("float32")
+SEQUENCES = IMAGES.reshape(37, 24, 3)[:, :16], UNEVEN[1]
 SPARSE = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 OUTPUT_METRICS = {"time-output": ["mae"], "event-output": ["accuracy", "AUC"]}
 
@@ -139,7 +142,11 @@ CASES = {
         lambda: models.tagger("sgd", lambda: [layers.BatchNormalization()]), (TOKENS, TAGS)
     ),
     "BatchNormalization of images": Case(models.convolutional, (IMAGES, UNEVEN[1])),
-    "global max pooling": Case(models.max_pooled, (IMAGES.reshape(37, 24, 3)[:, :16], UNEVEN[1])),
+    "global max pooling": Case(
+        lambda: models.max_pooled(jit_compile=not ON_TENSORFLOW),  # each backend's default
+        SEQUENCES,
+        stock=Case(models.max_pooled, SEQUENCES),
+    ),
     "a layer that rewrites its weights": Case(
         lambda: mlp(layers.SpectralNormalization(layers.Dense(4))), (X, Y)
     ),
@@ -196,7 +203,12 @@ BEYOND = [pytest.param(name, marks=pytest.mark.beyond_core) for name in CASES if
 @pytest.mark.filterwarnings("error::tfdist.TfdistWarning")
 @pytest.mark.parametrize("name", CORE + BEYOND)
 def test_trains_the_model_that_one_device_would(name, engine):
-    assert_parity(CASES[name], engine)
+    # JAX proves micro-batches for the whole step or not at all, and says when it cannot.
+    unproven = name in MIXING and name != "a position embedding under Adam"
+    warns = unproven and engine.in_micro_batches and not ON_TENSORFLOW
+    warning = pytest.warns(tfdist.TfdistWarning, match="works on all of a batch at once")
+    with warning if warns else nullcontext():
+        assert_parity(CASES[name], engine)
 
 
 @pytest.mark.parametrize("seed", range(6))

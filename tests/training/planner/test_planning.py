@@ -75,10 +75,10 @@ def test_weight_and_optimizer_bytes_are_those_of_the_real_variables(policy, opti
     assert plan.memory[:3] == tuple(expected) and plan.bytes_per_device == sum(plan.memory)
 
 
-def uneven_model():
-    """1 MB of weights whose sizes no device count divides."""
+def uneven_model(depth=6):
+    """1 MB of weights for six layers, whose sizes no device count divides."""
     with tfdist.lazy():
-        hidden = [layers.Dense(203 + 6 * (index % 2)) for index in range(6)]
+        hidden = [layers.Dense(203 + 6 * (index % 2)) for index in range(depth)]
         model = keras.Sequential([keras.Input((203,)), *hidden])
         model.compile("adam", "mse")
     return model
@@ -98,7 +98,7 @@ def test_a_split_model_lies_on_the_devices_as_planned(monkeypatch):
 
 def test_what_the_plan_says_does_not_fit_is_refused_before_it_is_allocated(monkeypatch):
     monkeypatch.setenv("TFDIST_DEVICE_MEMORY", "600kB")
-    model = uneven_model()
+    model = uneven_model(depth=2 * DEVICES)  # a device's part of the variables alone is 1 MB
     plan = tfdist.plan(model, price_per_hour=1)
     assert (plan.fits, plan.seconds, plan.cost) == (False, None, None)
     assert "devices with" in str(plan)
