@@ -89,6 +89,15 @@ def collective_bytes(hlo):
     return found
 
 
+def views_of_a_share(hlo):
+    """Shapes that merge a device's rows with another axis, which can make `ROWS` by chance."""
+    shapes = {
+        name: next(arrays_in(a))[1] for name, a in re.findall(r"(%\S+) = (\w+\[[\d,]*\])", hlo)
+    }
+    views = re.findall(r"(%\S+) = \S+ bitcast\((%[^)]+)\)", hlo)
+    return {shapes[view] for view, source in views if ROWS not in shapes[source]}
+
+
 def bytes_of(variables):
     return sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in variables)
 
@@ -132,6 +141,7 @@ def test_each_gpu_holds_its_share_and_exchanges_no_more_than_it_must(name, mode,
     constants = arrays_in(" ".join(re.findall(r"(\S+) constant\(", hlo)))
     folded = {each for each in constants if ON_TENSORFLOW and size_of(*each) < 10 * 2**20}
     whole = {shape for _, shape in set(arrays_in(hlo)) - folded if ROWS in shape}
+    whole -= views_of_a_share(hlo)
     # DeepHit's loss pairs a device's rows with all others, of which it gathers a few values.
     pairs_rows = name == "DeepHit" and mode != "predict"
     gathered = ROWS * 4 * 40 if pairs_rows else 0

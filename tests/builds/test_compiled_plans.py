@@ -80,13 +80,13 @@ def test_several_gpus_are_compiled_for_if_they_run_a_mesh():
 @beyond_core
 def test_what_the_compiler_finds_too_large_takes_micro_batches(own_gpu):
     model = dense(4, 64)
-    estimate, compiled = (planned(model, "T4", 8192, each)[0] for each in (False, True))
-    # The estimate leaves out cuBLAS's workspace.
-    assert estimate.bytes_per_device < compiled.bytes_per_device
-    between = (estimate.bytes_per_device + compiled.bytes_per_device) / 2
+    estimate, compiled = (planned(model, "T4", 1024, each)[0] for each in (False, True))
+    # The estimate leaves out cuBLAS's workspace, which is much of so small a step.
+    between = 0.95 * compiled.bytes_per_device
+    assert estimate.bytes_per_device < between
     own_gpu(f"{between / 0.9 / 1e6:.3f} MB", 7.5)
-    (plan,) = planned(model, "Described", 8192)
-    assert plan.compiled and plan.fits and plan.micro_batch_size in (4096, 2048)
+    (plan,) = planned(model, "Described", 1024)
+    assert plan.compiled and plan.fits and plan.micro_batch_size in (512, 256)
 
 
 @beyond_core

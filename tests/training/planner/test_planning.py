@@ -14,7 +14,7 @@ from keras import layers
 import tfdist
 from benchmarks import planned_models
 from benchmarks.compiler_figure import compiled_activations
-from tests.support import ON_TENSORFLOW, mlp, quick_mlp, regression, two_output_model
+from tests.support import DEVICES, ON_TENSORFLOW, mlp, quick_mlp, regression, two_output_model
 from tfdist.hardware.catalogue import Device
 from tfdist.hardware.description import Builds
 from tfdist.model.unallocated import is_lazy

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from tfdist.data.batch import Batch, Block
-from tfdist.engines.mesh.cpu_options import cpu_options
 from tfdist.engines.mesh.executables import compile_once
 from tfdist.engines.mesh.mesh import Mesh, Slot
+from tfdist.engines.mesh.xla_options import cpu_options, gpu_options
 
 # From the state's values and a batch to the next values, and the logs or predictions.
 PureStep = Callable[[list[Any], Batch], tuple[list[Any], Any]]
@@ -68,7 +68,8 @@ class Programs:
         layout = (nesting, *((array.shape, array.dtype, array.sharding) for array in arrays))
         if layout not in self._compiled:
             with self.mesh.dtypes():
-                traced, options = self.trace(values, block, bounds), {}
+                traced = self.trace(values, block, bounds)
+                options = gpu_options(self.mesh)
                 if self.mesh.platform == "cpu":
                     options = cpu_options(self._trains_through_extreme(traced.jaxpr), self._sharded)
                 self._compiled[layout] = compile_once(

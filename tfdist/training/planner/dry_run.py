@@ -12,6 +12,7 @@ from tfdist.data.batch import Batch, Block
 from tfdist.engines.mesh.mesh import Mesh
 from tfdist.engines.mesh.programs import Programs, PureStep
 from tfdist.engines.mesh.state import ReplicatedState, ShardedState
+from tfdist.engines.mesh.xla_options import gpu_options
 from tfdist.model.calls import Mode, build_optimizer, has_own_step
 from tfdist.model.forward import PureModel, new_spare_seed
 from tfdist.model.lazy import lazy
@@ -72,7 +73,7 @@ class DryRun:
     def compile(self, resident_rows: int | None = None) -> Any:
         lowered = self.lower(resident_rows)
         with self._mesh.dtypes():
-            return lowered.compile(_QUICKLY)
+            return lowered.compile(_QUICKLY | gpu_options(self._mesh))
 
     def _block(self, resident_rows: int | None) -> Block:
         def shaped(leading: tuple[int, ...], row_axis: int | None) -> Batch:

@@ -1,4 +1,4 @@
-"""XLA options for a CPU, whose defaults can give a wrong result or use far too much memory."""
+"""XLA options, where the defaults give a wrong result, fail or use far too much memory."""
 
 from __future__ import annotations
 
@@ -6,6 +6,13 @@ from functools import cache
 from typing import Any
 
 import jax
+
+from tfdist.engines.mesh.mesh import Mesh
+
+
+def gpu_options(mesh: Mesh) -> dict[str, Any]:
+    # Triton's products can fail to compile beside an uneven batch's padding, so cuBLAS does them.
+    return {"xla_gpu_enable_triton_gemm": False} if mesh.platform == "gpu" and mesh.size > 1 else {}
 
 
 def cpu_options(trains_through_extreme: bool, sharded: bool) -> dict[str, Any]:
