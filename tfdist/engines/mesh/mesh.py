@@ -33,6 +33,8 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     held_shape: tuple[int, ...]
     sharding: Any
+    # The sharding that a step must bring the value into first, if XLA is not to choose.
+    used_as: Any = None
 
     def pad(self, value: Any) -> Any:
         lacking = [(0, held - size) for size, held in zip(self.shape, self.held_shape, strict=True)]
@@ -40,6 +42,10 @@ class Slot(NamedTuple):
 
     def trim(self, held: Any) -> Any:
         return held if self.shape == self.held_shape else held[tuple(map(slice, self.shape))]
+
+    def for_step(self, held: Any) -> Any:
+        value = self.trim(held)
+        return jax.lax.with_sharding_constraint(value, self.used_as) if self.used_as else value
 
 
 class Mesh:

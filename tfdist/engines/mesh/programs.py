@@ -35,7 +35,7 @@ class Programs:
         # Jitted by itself, so that one trace serves the loop, its first logs and a lone batch.
         @jax.jit
         def step(held: list[Any], batch: Batch) -> Any:
-            values, result = pure_step(list(map(Slot.trim, slots, held)), mesh.split(batch))
+            values, result = pure_step(list(map(Slot.for_step, slots, held)), mesh.split(batch))
             return list(map(Slot.pad, slots, values)), result
 
         def lone(values: list[Any], batch: Batch, *_: Any) -> Any:

@@ -124,6 +124,7 @@ class ShardedState:
     def __init__(self, mesh: Mesh, unsplit: State) -> None:
         self._mesh, self._unsplit = mesh, unsplit
         self._splittable: set[int] = set()
+        self._recurrent: set[int] = set()
 
     def lay_out(self, model: keras.Model) -> None:
         """Shard all state at once, as JAX cannot mix arrays on different sets of devices."""
@@ -171,11 +172,16 @@ class ShardedState:
         optimizers = internals.all_optimizers(model)
         splittable = [*model.weights, *(v for each in optimizers for v in each.variables)]
         self._splittable = {id(variable) for variable in splittable}
+        loops = (each for each in internals.all_layers(model) if isinstance(each, keras.layers.RNN))
+        self._recurrent = {id(weight) for layer in loops for weight in layer.weights}
         return splittable
 
     def _slot(self, variable: keras.Variable) -> Slot:
         make = self._mesh.in_parts if id(variable) in self._splittable else self._mesh.whole
-        return make(tuple(variable.shape))
+        slot = make(tuple(variable.shape))
+        # Otherwise XLA exchanges the weights, or every row's state, at each position of a sequence.
+        is_recurrent = id(variable) in self._recurrent
+        return slot._replace(used_as=self._mesh.everywhere) if is_recurrent else slot
 
     def _stays_local(self, variable: keras.Variable) -> bool:
         return self._mesh.across_ranks and self._slot(variable).sharding.is_fully_replicated
