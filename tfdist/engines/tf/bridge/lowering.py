@@ -149,7 +149,7 @@ class LoweredStep:
                 changes.enter_context(statistics_by_micro_batch(model))
             whole = Trace(model, self._mode, like, traced, xla=True)
         # Not on a GPU, which would lose its tensor cores.
-        widened = {"cpu": (tf.float16,), "tpu": HALVES}.get(self._mesh.platform, ())
+        widened = () if self._mesh.platform == "gpu" else HALVES
         target = Target(widened=widened, spread=shard_rows)
         proof = whole.proof(specs, rows, arrays_by_row(specs, static=True))
         program = Program(
