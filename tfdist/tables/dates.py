@@ -30,9 +30,8 @@ _FIX = "Write a whole date, such as 2024-03-31, or remove the row."
 
 def are_dates(table: Table, start: str, end: str) -> bool:
     """Return whether two columns are read as dates, and not as plain numbers."""
-    return not (holds_numbers(table, start) and holds_numbers(table, end)) or _has_date(
-        table, start
-    )
+    look_like_numbers = holds_numbers(table, start) and holds_numbers(table, end)
+    return not look_like_numbers or _has_date(table, start)
 
 
 def time_between(
@@ -83,7 +82,7 @@ def _read_dates(
     order, *rivals = possible
     earliest, latest = (_day(limit, "ymd") for limit in (_EARLIEST, _LATEST))
     for column, days in zip(columns, readings[order], strict=True):
-        table.refuse(column, table.text(column) == "", _FIX)
+        table.refuse(column, table.is_empty(column), _FIX)
         table.refuse(column, np.isnan(days), f"That is no date in the order of the others. {_FIX}")
         real = f"Write a real date, from {_EARLIEST} to {_LATEST}: if open, the last contact."
         table.refuse(column, (days < earliest) | (days > latest), real)

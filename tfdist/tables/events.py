@@ -75,7 +75,7 @@ def learn_coding(
 
     `listed` has the user's causes: each a value, NAME=VALUE+VALUE, or (name, values).
     """
-    table.refuse(column, table.text(column) == "", "Say how the row ended, or remove it.")
+    table.refuse(column, table.is_empty(column), "Say how the row ended, or remove it.")
     if holds_numbers(table, column) and not censored and not listed:
         numbers = read_numbers(table, column, mark, _CODES)
         table.refuse(column, ~np.isin(numbers, np.arange(MAX_CAUSES + 1)), _how(table, _CODES))
