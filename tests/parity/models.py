@@ -144,6 +144,15 @@ def output_without_loss(**compile_arguments):
     return two_output_model(optimizer, loss=["mse", None], **compile_arguments)
 
 
+def float16_product():
+    """A row's gradient is x * y. There is no loss scale to skip a step that overflows."""
+    product = layers.Dense(1, use_bias=False, kernel_initializer="zeros", dtype="mixed_float16")
+    second_stage = layers.Dense(1, kernel_initializer="ones", trainable=False)
+    model = keras.Sequential([keras.Input((1,)), product, second_stage])
+    model.compile(keras.optimizers.SGD(2.0**-16), lambda y, predicted: 8 * y * predicted)
+    return model
+
+
 def with_policy(policy, optimizer, **compile_arguments):
     keras.config.set_dtype_policy(policy)
     stack = [keras.Input((FEATURES,)), layers.Dense(8, "tanh"), layers.Dense(1, dtype="float32")]

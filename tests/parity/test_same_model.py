@@ -158,6 +158,10 @@ CASES = {
     "mixed_float16 where only the sum of the gradients overflows": half_precision(
         "mixed_float16", (X + 1, Y * 0 + 3)
     ),
+    "mixed_float16 where only each row's gradient overflows": Case(
+        models.float16_product,
+        (np.full((8, 1), 256.0), np.array([[256.0]] * 4 + [[-256.0]] * 3 + [[-255.0]])),
+    ),
     "mixed_bfloat16": half_precision("mixed_bfloat16", UNEVEN),
     # With jit_compile=True each device's part is compiled by XLA, as it is by default on GPUs
     "XLA with masks and sparse gradients": Case(
@@ -193,6 +197,7 @@ CORE = [
     "global max pooling",
     "strings through a lookup",
     "mixed_float16",
+    "mixed_float16 where only each row's gradient overflows",
     "a position embedding under Adam",
 ]
 BEYOND = [pytest.param(name, marks=pytest.mark.beyond_core) for name in CASES if name not in CORE]

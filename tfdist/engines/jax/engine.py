@@ -13,7 +13,9 @@ from tfdist.data.batch import Batch
 from tfdist.engines import reuse
 from tfdist.engines.base import Step, Workload
 from tfdist.engines.deferral import deferring_if_large
+from tfdist.engines.jax.equations import rewritten
 from tfdist.engines.jax.extremes import compares_with_extreme, with_barriers
+from tfdist.engines.jax.half_precision import with_float32_sums
 from tfdist.engines.jax.kernels import exact_kernels
 from tfdist.engines.jax.micro_batch_loop import MicroBatchLoop
 from tfdist.engines.jax.rows import prove_split_rules
@@ -198,9 +200,11 @@ class JaxEngine:
                 loop = MicroBatchLoop(micro_batches, mesh, new_spare_seed())
             slots = state.slots(flat_state(model, mode))
             extremes = compares_with_extreme if mode == "train" else lambda _: False
-            step = pure_step(model, mode, loop, mesh.size > 1)
-            if mode == "train" and mesh.platform == "cpu":
-                step = with_barriers(step)
+            rewrites = [with_barriers] if mode == "train" and mesh.platform == "cpu" else []
+            # Not on a GPU, which would lose cuDNN's tensor cores.
+            if mesh.size > 1 and mesh.platform != "gpu":
+                rewrites.append(with_float32_sums)
+            step = rewritten(pure_step(model, mode, loop, mesh.size > 1), rewrites)
             programs = Programs(step, mesh, slots, extremes)
             reuse.keep(model, mode, key, programs)
         return programs

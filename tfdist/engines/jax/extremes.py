@@ -7,29 +7,19 @@ the value is computed once, and the max and the comparison read the same memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Literal, Var, jaxpr_as_fun
+from jax.extend.core import Literal, Var
 
-from tfdist.engines.jax.equations import CARRIERS, all_equations
+from tfdist.engines.jax.equations import CARRIERS, all_equations, edited
 
 _EXTREMES = ("reduce_max", "reduce_min")
 
 
-def with_barriers(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` to put a barrier before each max or min whose input it also compares."""
-
-    def traced_again(*arguments: Any) -> Any:
-        # Jitted, so that evaluating the trace is one call and not one for each equation.
-        trace, results = jax.make_jaxpr(jax.jit(function), return_shape=True)(*arguments)
-        if compares_with_extreme(trace):
-            trace = _with_barriers(trace)
-        flat = jaxpr_as_fun(trace)(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(results), flat)
-
-    return traced_again
+def with_barriers(jaxpr: Any) -> Any:
+    """Put a barrier before each max or min whose input the jaxpr also compares."""
+    return edited(jaxpr, _with_barriers) if compares_with_extreme(jaxpr) else jaxpr
 
 
 def compares_with_extreme(jaxpr: Any) -> bool:
@@ -49,28 +39,19 @@ def compares_with_extreme(jaxpr: Any) -> bool:
     return False
 
 
-def _with_barriers(jaxpr: Any) -> Any:
-    if getattr(jaxpr, "jaxpr", jaxpr) is not jaxpr:
-        return jaxpr.replace(jaxpr=_with_barriers(jaxpr.jaxpr))
-    comparisons = (each for each in jaxpr.eqns if each.primitive.name == "eq")
+def _with_barriers(given: list[Any]) -> list[Any]:
+    comparisons = (each for each in given if each.primitive.name == "eq")
     compared = {variable for each in comparisons for variable in _variables_read(each)}
     equations, stored = [], dict[Any, Any]()
-    for equation in jaxpr.eqns:
+    for equation in given:
         if equation.primitive.name in _EXTREMES:
             for variable in (_variables_read(equation) & compared) - stored.keys():
                 stored[variable] = Var(variable.aval)
                 barrier = jax.make_jaxpr(jax.lax.optimization_barrier)(0.0).eqns[0]
                 equations.append(barrier.replace(invars=[variable], outvars=[stored[variable]]))
         inputs = [v if isinstance(v, Literal) else stored.get(v, v) for v in equation.invars]
-        parameters = {name: _inside(value) for name, value in equation.params.items()}
-        equations.append(equation.replace(invars=inputs, params=parameters))
-    return jaxpr.replace(eqns=equations)
-
-
-def _inside(parameter: Any) -> Any:
-    if type(parameter) is tuple:  # the branches of a `cond`
-        return tuple(map(_inside, parameter))
-    return _with_barriers(parameter) if hasattr(parameter, "eqns") else parameter
+        equations.append(equation.replace(invars=inputs))
+    return equations
 
 
 def _variables_read(equation: Any) -> set[Any]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import keras
 
 from tfdist.data.batch import Batch
-from tfdist.engines.jax import float16
+from tfdist.engines.jax import half_precision
 from tfdist.engines.jax.rows import prove_split_rules
 from tfdist.engines.mesh.mesh import Mesh
 from tfdist.errors import InputError
@@ -65,7 +65,7 @@ class MicroBatchLoop:
 
         halved = set(map(id, internals.weights_cast_to(pure.model, "float16")))
         values = [
-            float16.with_rounded_gradient(value) if id(variable) in halved else value
+            half_precision.with_rounded_gradient(value) if id(variable) in halved else value
             for variable, value in zip(pure.variables, values, strict=True)
         ]
 
@@ -82,7 +82,9 @@ class MicroBatchLoop:
 
             # Nothing of a micro-batch is kept for the backward pass, which computes it again.
             return (
-                float16.with_unrounded_gradients(forward) if halved else jax.checkpoint(forward)()
+                half_precision.with_unrounded_gradients(forward)
+                if halved
+                else jax.checkpoint(forward)()
             )
 
         stacked = batch.map(lambda a: a[: full * size].reshape(full, size, *a.shape[1:]))

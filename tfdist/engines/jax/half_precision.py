@@ -1,7 +1,7 @@
-"""Gradients of weights that are read in float16, rounded once for all micro-batches.
+"""Sums in half precision, rounded once for all devices and all micro-batches.
 
-One pass adds up its rows in float32 and rounds the sum, which may overflow and lower the loss
-scale. Micro-batches would each round their own part, and their sum would never overflow.
+One device adds up a batch's rows in float32 and rounds the sum, which may overflow and lower the
+loss scale. Devices and micro-batches would each round their own part, and overflow at other steps.
 """
 
 from __future__ import annotations
@@ -13,8 +13,31 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
+from tfdist.engines.jax.equations import all_equations, edited
+
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _LINEAR = {"broadcast_in_dim", "reduce_sum", "reshape", "squeeze", "transpose"}
+
+
+def with_float32_sums(jaxpr: Any) -> Any:
+    """Compute each half-precision product and sum in float32, and then round it."""
+    if not any(map(_is_half_precision_sum, all_equations(jaxpr))):
+        return jaxpr
+    return edited(jaxpr, lambda equations: list(map(_widened, equations)))
+
+
+def _is_half_precision_sum(equation: Any) -> bool:
+    is_sum = equation.primitive.name in _PRODUCTS | {"reduce_sum"}
+    return is_sum and equation.outvars[0].aval.dtype in (jnp.float16, jnp.bfloat16)
+
+
+def _widened(equation: Any) -> Any:
+    if not _is_half_precision_sum(equation):
+        return equation
+    dtype = equation.outvars[0].aval.dtype
+    widened = jax.jit(lambda *operands: _in_float32([equation], list(operands)).astype(dtype))
+    (call,) = jax.make_jaxpr(widened)(*(each.aval for each in equation.invars)).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
 @jax.custom_vjp
