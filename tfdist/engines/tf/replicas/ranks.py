@@ -69,9 +69,10 @@ class _Link:
         # One after another, so that all ranks begin them in the same order.
         with tf.control_dependencies([buffer, *self._results[-1:]]):
             begun = exchanges_begun().assign_add(1)
-        # The size depends on a variable, or one rank might constant-fold the sum as it optimises.
-        flat = tf.reshape(buffer, [tf.size(buffer, tf.int64) + tf.minimum(begun, 0)])
+        # Grappler would run Horovod's op once and for all on a constant, such as the zeros of a
+        # rank with no rows. It cannot tell that this slice, which copies nothing, is the buffer.
+        unknown = tf.slice(buffer, [tf.minimum(begun, 0)], [-1])
         name = f"tfdist_{self._name}_{len(self._results)}_{buffer.dtype.name}"
-        self._results.append(collective(flat, name, self._device))
+        self._results.append(collective(unknown, name, self._device))
         self._results[-1].set_shape([buffer.shape[0] and buffer.shape[0] * times])
         return self._results[-1:]
