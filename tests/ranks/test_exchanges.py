@@ -24,3 +24,17 @@ def test_a_rank_whose_share_is_a_constant_exchanges_it_at_every_step(exchange):
     for value in (1.0, 2.0, 3.0):
         expected = [value * others] * 2 if exchange == "sum" else [value] * 2 * others + [0, 0]
         np.testing.assert_array_equal(program(tf.fill([2], value)), expected)
+
+
+def test_a_rank_that_needs_no_result_of_an_exchange_still_joins_it():
+    tfdist.setup()
+    ranks = tfdist.size()
+
+    def step(value):
+        link = _Link(horovod, "unneeded", "/CPU:0")
+        [first] = link.sum([value])
+        [second] = link.sum([tf.zeros([2]) if tfdist.rank() == ranks - 1 else first])
+        return second
+
+    program = trace(step, [tf.TensorSpec([2])])
+    np.testing.assert_array_equal(program(tf.ones([2])), [ranks * (ranks - 1)] * 2)

@@ -69,10 +69,18 @@ class _Link:
         # One after another, so that all ranks begin them in the same order.
         with tf.control_dependencies([buffer, *self._results[-1:]]):
             begun = exchanges_begun().assign_add(1)
-        # Grappler would run Horovod's op once and for all on a constant, such as the zeros of a
-        # rank with no rows. It cannot tell that this slice, which copies nothing, is the buffer.
-        unknown = tf.slice(buffer, [tf.minimum(begun, 0)], [-1])
+        # Grappler takes Horovod's ops for pure. On a rank with no rows it would fold one whose
+        # input is a constant, and prune one whose result is unused, while the other ranks wait.
+        # So the input comes from the counter, and the result goes into it, adding nothing.
         name = f"tfdist_{self._name}_{len(self._results)}_{buffer.dtype.name}"
-        self._results.append(collective(unknown, name, self._device))
-        self._results[-1].set_shape([buffer.shape[0] and buffer.shape[0] * times])
-        return self._results[-1:]
+        zero = tf.minimum(begun, 0)
+        result = collective(_opaque(buffer, zero), name, self._device)
+        exchanges_begun().assign_add(tf.minimum(tf.size(_opaque(result, zero), tf.int64), 0))
+        result.set_shape([buffer.shape[0] and buffer.shape[0] * times])
+        self._results.append(result)
+        return [result]
+
+
+def _opaque(buffer: tf.Tensor, zero: tf.Tensor) -> tf.Tensor:
+    """Return the buffer, uncopied, with a size and values that are known only when it runs."""
+    return tf.slice(buffer, [zero], [-1])
