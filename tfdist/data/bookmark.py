@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tfdist.cluster.team import Team
 from tfdist.data.batch import Batch
+from tfdist.data.rank_sources import ShardedSource
 from tfdist.data.source import Source
 from tfdist.packing import Summary, alike, fingerprint, summarize
 
@@ -55,7 +57,7 @@ class Bookmark:
         return batch
 
 
-def replay(source: Source, mark: Bookmark) -> Iterator[Batch]:
+def replay(source: Source, mark: Bookmark, team: Team) -> Iterator[Batch]:
     """Repeat the bookmarked run's reads of `source`, and return the rest of the latest pass.
 
     Earlier passes are only started, which is enough to advance a `tf.data` shuffle. A generator is
@@ -63,7 +65,7 @@ def replay(source: Source, mark: Bookmark) -> Iterator[Batch]:
     """
     latest = len(mark.epochs) - len(mark.latest_pass)
     batches: Iterator[Batch] = iter(())
-    then, missing = replace(mark), 0
+    then, missing = replace(mark), []
     mark.samples = []
     for index, (epoch, fresh, taken) in enumerate(mark.epochs):
         source.on_epoch_begin()
@@ -74,14 +76,18 @@ def replay(source: Source, mark: Bookmark) -> Iterator[Batch]:
             batches = source.read(epoch)
         in_full = index >= latest or source.depends_on == "batches"
         read = sum(1 for _ in itertools.islice(batches, taken if in_full else int(fresh)))
-        missing += taken - read if in_full else 0
+        missing.append(in_full and read < taken)
         if mark.epoch_ended or index + 1 < len(mark.epochs):
             source.on_epoch_end()
     if then.samples is None:  # checkpoint format 1
         same = None in (then.first_batch, mark.first_batch) or then.first_batch == mark.first_batch
     else:  # the saved run may have read ahead
         same = all(map(alike, then.samples, mark.samples))
-    mark.differs = bool(missing) or not same
+        if isinstance(source, ShardedSource) and any(missing[latest:]):
+            same = same and len(then.samples) == len(mark.samples)
+    # A step needs a batch on only one rank: shards may be uneven, and the chief may read for all.
+    by_epoch = zip(*team.gather("resuming", missing), strict=True)
+    mark.differs = any(map(all, by_epoch)) or not same
     return batches
 
 

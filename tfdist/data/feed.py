@@ -167,7 +167,7 @@ class Feed:
     def resume(self, mark: Bookmark) -> None:
         self._mark, self._resumes_epoch = mark, not mark.epoch_ended
         source, latest = self._source, mark.latest_pass
-        rest = None if isinstance(source, ArraySource) else replay(source, mark)
+        rest = None if isinstance(source, ArraySource) else replay(source, mark, self._team)
         if not mark.pass_ended:
             position = sum(taken for _, _, taken in latest)
             self._taken_from_pass = position - (0 if mark.epoch_ended else latest[-1][2])

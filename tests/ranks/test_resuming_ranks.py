@@ -1,0 +1,49 @@
+"""A job resumes although some of its ranks read fewer batches than the job took steps."""
+
+import itertools
+
+import keras
+import pytest
+
+import tfdist
+from tests.support import assert_same_weights, quick_mlp, regression
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return regression(2, seed=10 * tfdist.rank() + index)
+
+
+def shards(others=2):
+    return {"x": Batches(4 if tfdist.is_chief() else others), "sharded_input": True}
+
+
+def generator():  # only the chief reads it
+    return {"x": (regression(6, seed=step) for step in itertools.count()), "steps_per_epoch": 3}
+
+
+def fit(model, data, strategy, **arguments):
+    return tfdist.fit(model, **data, strategy=strategy, shuffle=False, verbose=0, **arguments)
+
+
+@pytest.mark.parametrize("data", [shards, generator])
+def test_a_resumed_job_ends_as_an_unbroken_one(strategy, data, tmp_path):
+    whole, resumed = quick_mlp(), quick_mlp()
+    fit(whole, data(), strategy, epochs=2)
+    fit(quick_mlp(), data(), strategy, epochs=1, checkpoint_dir=tmp_path)
+    fit(resumed, data(), strategy, epochs=2, checkpoint_dir=tmp_path)
+    assert_same_weights(resumed, whole, tolerance=0)
+
+
+@pytest.mark.beyond_core
+def test_a_short_shard_that_has_lost_a_batch_is_refused(strategy, tmp_path):
+    fit(quick_mlp(), shards(), strategy, epochs=1, checkpoint_dir=tmp_path)
+    with pytest.raises(tfdist.TfdistError, match="cannot be resumed exactly"):
+        fit(quick_mlp(), shards(others=1), strategy, epochs=2, checkpoint_dir=tmp_path)
