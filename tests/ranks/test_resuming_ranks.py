@@ -1,9 +1,8 @@
 """A job resumes although some of its ranks read fewer batches than the job took steps."""
 
-import itertools
-
 import keras
 import pytest
+import tensorflow as tf
 
 import tfdist
 from tests.support import assert_same_weights, quick_mlp, regression
@@ -25,15 +24,15 @@ def shards(others=2):
     return {"x": Batches(4 if tfdist.is_chief() else others), "sharded_input": True}
 
 
-def generator():  # only the chief reads it
-    return {"x": (regression(6, seed=step) for step in itertools.count()), "steps_per_epoch": 3}
+def dataset():  # only the chief reads it
+    return {"x": tf.data.Dataset.from_tensor_slices(regression(20)).batch(6)}
 
 
 def fit(model, data, strategy, **arguments):
     return tfdist.fit(model, **data, strategy=strategy, shuffle=False, verbose=0, **arguments)
 
 
-@pytest.mark.parametrize("data", [shards, generator])
+@pytest.mark.parametrize("data", [shards, dataset])
 def test_a_resumed_job_ends_as_an_unbroken_one(strategy, data, tmp_path):
     whole, resumed = quick_mlp(), quick_mlp()
     fit(whole, data(), strategy, epochs=2)
