@@ -52,6 +52,11 @@ def test_an_array_that_is_changed_in_place(hook, kind, arguments):
         model, y = quick_mlp(), kind(Y.copy())
 
         def shrink(*_, **__):
+            if fit is keras.Model.fit and not ON_TENSORFLOW:
+                import jax
+
+                # Keras's last step may still be running, and reads an aligned array in place.
+                jax.block_until_ready(jax.live_arrays())
             y[0 if kind is pd.DataFrame else ...] *= 0.8
 
         callbacks = [LambdaCallback(**{hook: shrink})]
