@@ -1,27 +1,17 @@
 """A job resumes although some of its ranks read fewer batches than the job took steps."""
 
-import keras
 import pytest
 import tensorflow as tf
 
 import tfdist
+from tests.parity.oracle import Batches
 from tests.support import assert_same_weights, quick_mlp, regression
 
 
-class Batches(keras.utils.PyDataset):
-    def __init__(self, count):
-        super().__init__()
-        self.count = count
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        return regression(2, seed=10 * tfdist.rank() + index)
-
-
 def shards(others=2):
-    return {"x": Batches(4 if tfdist.is_chief() else others), "sharded_input": True}
+    count = 4 if tfdist.is_chief() else others
+    batches = [regression(2, seed=10 * tfdist.rank() + index) for index in range(count)]
+    return {"x": Batches(batches), "sharded_input": True}
 
 
 def dataset():  # only the chief reads it
